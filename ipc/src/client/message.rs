@@ -1,0 +1,100 @@
+//! Messages as they arrive.
+
+use crate::error::{Error, Refusal, Result};
+use crate::properties::Properties;
+use crate::shm::frame::{Header, Metadata, flag};
+use foldhash::HashMap;
+use rkyv::api::high::HighValidator;
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::BoxedError;
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// The encoded exchange and key of each route id that a ring has defined.
+pub(super) type RouteNames = HashMap<u32, Box<[u8]>>;
+
+/// A message that is still in its consumer's ring. Nothing is copied or decoded until asked for.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub(super) header: Header,
+    pub(super) metadata: &'a [u8],
+    pub(super) body: &'a [u8],
+    pub(super) routes: &'a RouteNames,
+}
+
+impl<'a> Message<'a> {
+    /// The body. It starts on a multiple of 16.
+    #[inline(always)]
+    pub fn body(&self) -> &'a [u8] {
+        self.body
+    }
+
+    /// The body as an rkyv archive of `T`, validated and read in place.
+    pub fn archived<T: Archive>(&self) -> Result<&'a T::Archived>
+    where
+        T::Archived: for<'v> CheckBytes<HighValidator<'v, BoxedError>>,
+    {
+        rkyv::access(self.body).map_err(Error::Payload)
+    }
+
+    /// The exchange that it was published to.
+    pub fn exchange(&self) -> &'a str {
+        str::from_utf8(self.parts().exchange).unwrap_or_default()
+    }
+
+    /// Its routing key.
+    pub fn routing_key(&self) -> &'a str {
+        str::from_utf8(self.parts().key).unwrap_or_default()
+    }
+
+    /// Its properties and headers, decoded.
+    pub fn properties(&self) -> Properties {
+        Properties::decode(self.encoded_properties()).unwrap_or_default()
+    }
+
+    /// Its properties and headers as AMQP encodes them, to pass on unchanged. Empty if it has none.
+    pub fn encoded_properties(&self) -> &'a [u8] {
+        self.parts().properties
+    }
+
+    /// Whether an earlier consumer may have seen it, and then ended without settling it.
+    #[inline]
+    pub fn redelivered(&self) -> bool {
+        self.header.flags() & flag::REDELIVERED != 0
+    }
+
+    /// The router has checked the metadata, so the fallbacks here and above are never taken.
+    fn parts(&self) -> Metadata<'a> {
+        match self.header.route() {
+            0 => Metadata::parse(self.metadata).unwrap_or_default(),
+            route => {
+                let names = self.routes.get(&route).and_then(|names| Metadata::parse(names));
+                Metadata { properties: self.metadata, ..names.unwrap_or_default() }
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Message<'_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut message = formatter.debug_struct("Message");
+        message.field("exchange", &self.exchange()).field("routing_key", &self.routing_key());
+        message.field("body_len", &self.body.len()).finish_non_exhaustive()
+    }
+}
+
+/// A message that the daemon sent back to its publisher.
+#[derive(Clone, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
+pub struct Returned {
+    /// Which of the publisher's messages it was, counting from 1.
+    pub sequence: u64,
+    /// Why it came back.
+    pub reason: Refusal,
+    /// The exchange that it was published to.
+    pub exchange: String,
+    /// Its routing key.
+    pub routing_key: String,
+    /// Its properties, for [`Properties::decode`].
+    pub encoded_properties: Vec<u8>,
+    /// Its body.
+    pub body: Vec<u8>,
+}

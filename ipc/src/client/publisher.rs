@@ -1,0 +1,437 @@
+//! Publishing.
+
+use super::envelope::{Address, Envelope, PropertySource};
+use super::inbox::{self, Inbox};
+use super::message::Returned;
+use super::returns::Returns;
+use super::session::{Session, unexpected};
+use super::wait::{Condition, Deadline, Waiter};
+use crate::control::{Reply, Request};
+use crate::error::{Error, Limit, Result};
+use crate::properties;
+use crate::shm::frame::{Header, Metadata, kind};
+use crate::shm::ring::Writer;
+use crate::shm::signals::{Fence, SleepFlag, notice};
+use foldhash::HashSet;
+use rkyv::api::high::HighSerializer;
+use rkyv::rancor::BoxedError;
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::util::AlignedVec;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+/// Long enough for any consumer that is making progress, short enough to expose a deadlock.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Bounds the memory of a publisher that goes through short-lived exchanges.
+const MAX_KNOWN_EXCHANGES: usize = 4096;
+
+/// Writes messages into a ring of its own. They reach each queue in the order published.
+///
+/// Once a publishing call returns, the message is routed even if this process dies the next instant.
+/// A call blocks only while the ring is full, which happens when a queue that it feeds is full.
+pub struct Publisher {
+    writer: Writer,
+    published: u64,
+    max_message_bytes: usize,
+    batching: bool,
+    fence: Fence,
+    session: Arc<Session>,
+    /// An exchange that existed when it was last used, and all others like it.
+    last_exchange: String,
+    known_exchanges: HashSet<String>,
+    encoded_properties: Vec<u8>,
+    archive: AlignedVec,
+    returns: Returns,
+    waiter: Waiter,
+    timeout: Duration,
+    router: u32,
+    id: u64,
+}
+
+impl Publisher {
+    pub(super) fn open(session: Arc<Session>) -> Result<Publisher> {
+        let (reply, descriptors) = session.call_for_descriptors(&Request::OpenPublisher)?;
+        let Reply::Publisher { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
+        let mut descriptors = descriptors.into_iter();
+        let (writer, returns) = inbox::open_writer(&mut descriptors, lap_bytes as usize)
+            .and_then(|writer| Ok((writer, Inbox::open(session.clone(), router, &mut descriptors, 0)?)))
+            .inspect_err(|_| session.abandon(&reply))?;
+        Ok(Publisher {
+            writer,
+            published: 0,
+            max_message_bytes: session.max_message_bytes,
+            batching: false,
+            fence: session.fence,
+            last_exchange: String::new(),
+            known_exchanges: HashSet::default(),
+            encoded_properties: Vec::new(),
+            archive: AlignedVec::new(),
+            returns: Returns::new(returns),
+            waiter: Waiter::new(&session),
+            timeout: DEFAULT_TIMEOUT,
+            router,
+            id,
+            session,
+        })
+    }
+
+    /// How long a blocking call waits without progress before it fails with [`Error::Blocked`].
+    /// A minute by default; `Duration::MAX` waits for ever.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// Publishes `body` to `(exchange, routing_key)`, to a `&Route` or in an [`Envelope`].
+    /// On an error, this message was not published.
+    ///
+    /// The first use of an exchange asks the daemon whether it exists.
+    #[inline(always)]
+    pub fn publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
+        self.claim(to, body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+    }
+
+    /// Like [`Publisher::publish`], but fails with [`Error::Full`] where that would block.
+    #[inline(always)]
+    pub fn try_publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
+        self.try_claim(to, body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+    }
+
+    /// Publishes `value` as an rkyv archive, which consumers read in place with
+    /// [`Message::archived`](crate::Message::archived).
+    pub fn publish_archived<'a, T>(&mut self, to: impl Into<Envelope<'a>>, value: &T) -> Result<()>
+    where
+        T: for<'s> rkyv::Serialize<HighSerializer<AlignedVec, ArenaHandle<'s>, BoxedError>>,
+    {
+        self.archive.clear();
+        let archive = rkyv::api::high::to_bytes_in(value, std::mem::take(&mut self.archive)).map_err(Error::Payload)?;
+        let outcome = self.publish(to, &archive[..]);
+        self.archive = archive;
+        outcome
+    }
+
+    /// Reserves `len` bytes in the ring, to write a body in place and then [`Claim::commit`].
+    #[inline(always)]
+    pub fn claim<'a>(&mut self, to: impl Into<Envelope<'a>>, len: usize) -> Result<Claim<'_>> {
+        self.reserve(to.into(), len, true)
+    }
+
+    /// Like [`Publisher::claim`], but fails with [`Error::Full`] where that would block.
+    #[inline(always)]
+    pub fn try_claim<'a>(&mut self, to: impl Into<Envelope<'a>>, len: usize) -> Result<Claim<'_>> {
+        self.reserve(to.into(), len, false)
+    }
+
+    /// Holds back the messages that are published through the batch, and hands them over together.
+    #[inline(always)]
+    pub fn batch(&mut self) -> Batch<'_> {
+        let nested = std::mem::replace(&mut self.batching, true);
+        Batch { publisher: self, nested }
+    }
+
+    /// How many messages have been published, which is also the last one's sequence number.
+    pub fn published(&self) -> u64 {
+        self.published
+    }
+
+    /// How many of them are confirmed: in every queue that they are routed to, unroutable, or sent back.
+    pub fn confirmed(&self) -> u64 {
+        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
+        self.writer.signals().receipts.0.confirmed.load(Acquire)
+    }
+
+    /// Waits until all that was published is confirmed. If the daemon could not accept a message,
+    /// this fails with [`Error::Rejected`], once for each. Afterwards every mandatory message that
+    /// reached no queue is ready for [`Publisher::take_returned`].
+    pub fn wait_for_confirms(&mut self) -> Result<()> {
+        self.hand_over();
+        let mut deadline = Deadline::after(self.timeout);
+        loop {
+            let progress = Progress::of(self);
+            self.read_notices()?;
+            if progress.confirmed == self.published && self.returns.collected >= self.returned() {
+                return self.check_rejected();
+            }
+            self.wait_for(progress, &mut deadline)?;
+        }
+    }
+
+    /// The next mandatory message that reached no queue, if one has come back.
+    pub fn take_returned(&mut self) -> Result<Option<Returned>> {
+        self.returns.collect()?;
+        self.writer.restrict_room(0);
+        Ok(self.returns.take_unroutable())
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, envelope: Envelope<'_>, len: usize, blocking: bool) -> Result<Claim<'_>> {
+        Limit::check("the message's size in bytes", len, self.max_message_bytes, "--max-message-bytes")?;
+        let properties_len = match envelope.properties {
+            PropertySource::Encoded(encoded) => properties::check_len(encoded).map(|()| encoded.len())?,
+            PropertySource::Plain(plain) => {
+                plain.encode_into(&mut self.encoded_properties).map(|()| self.encoded_properties.len())?
+            }
+        };
+        let (route, names_len) = match envelope.address {
+            Address::Prepared(route) if Arc::ptr_eq(&route.session, &self.session) => (route.id, 0),
+            Address::Prepared(_) => return Err(Error::ForeignRoute),
+            Address::Named { exchange, key } => {
+                Limit::check_key(key)?;
+                if exchange != self.last_exchange {
+                    self.switch_exchange(exchange)?;
+                }
+                (0, 2 + exchange.len() + key.len())
+            }
+        };
+        let header = Header::new(kind::MESSAGE, route, envelope.flags, names_len + properties_len, len);
+        if header.stride() > self.writer.room() {
+            self.make_room(header.stride(), blocking)?;
+        }
+        let properties = match envelope.properties {
+            PropertySource::Encoded(encoded) => encoded,
+            PropertySource::Plain(_) => &self.encoded_properties,
+        };
+        let (metadata, _) = self.writer.claim(header);
+        match envelope.address {
+            Address::Prepared(_) => metadata.copy_from_slice(properties),
+            Address::Named { exchange, key } => {
+                Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties }.encode_into(metadata);
+            }
+        }
+        Ok(Claim { publisher: self, header })
+    }
+
+    fn switch_exchange(&mut self, exchange: &str) -> Result<()> {
+        if !self.known_exchanges.contains(exchange) {
+            Limit::check_name(exchange)?;
+            self.session.call(&Request::CheckExchange(exchange.into()))?;
+            if self.known_exchanges.len() >= MAX_KNOWN_EXCHANGES {
+                self.known_exchanges.clear();
+            }
+            self.known_exchanges.insert(exchange.into());
+        }
+        exchange.clone_into(&mut self.last_exchange);
+        Ok(())
+    }
+
+    /// The slow path of a claim. Errors about earlier messages surface here.
+    #[cold]
+    fn make_room(&mut self, bytes: usize, blocking: bool) -> Result<()> {
+        let mut deadline = Deadline::after(self.timeout);
+        loop {
+            let progress = Progress::of(self);
+            self.writer.restrict_room(0);
+            self.read_notices()?;
+            self.check_rejected()?;
+            self.returns.check_unread()?;
+            let has_room = self.writer.make_room(bytes, progress.released?);
+            // What a batch holds back may be what fills the ring.
+            self.writer.commit();
+            self.wake_router();
+            if has_room {
+                return Ok(());
+            }
+            if !blocking {
+                if self.waiter.liveness_is_due() {
+                    self.waiter.check_liveness(|| self.session.check_alive())?;
+                }
+                return Err(Error::Full);
+            }
+            self.wait_for(progress, &mut deadline)?;
+        }
+    }
+
+    #[inline(always)]
+    fn hand_over(&mut self) {
+        self.writer.commit();
+        self.fence.after_work();
+        let signals = self.writer.signals();
+        if signals.attention.0.reader_asleep.is_raised() | (signals.notices() != 0) {
+            self.attend();
+        }
+    }
+
+    #[cold]
+    fn attend(&mut self) {
+        self.wake_router();
+        // The next claim takes the slow path, where it can report what the notices say.
+        self.writer.restrict_room(0);
+    }
+
+    fn wake_router(&mut self) {
+        self.fence.after_work();
+        if self.writer.signals().attention.0.reader_asleep.take() {
+            self.session.ring_doorbell(self.router);
+        }
+    }
+
+    fn read_notices(&mut self) -> Result<()> {
+        if self.writer.signals().notices() != 0 {
+            let notices = self.writer.signals().take_notices();
+            if notices & notice::CLOSED != 0 {
+                return Err(Error::Disconnected);
+            }
+            if notices & notice::CONGESTED != 0 {
+                self.waiter.backoff.give_way();
+            }
+            // So that whatever is collected here is reported by the next claim.
+            self.writer.restrict_room(0);
+        }
+        self.returns.collect()
+    }
+
+    fn check_rejected(&mut self) -> Result<()> {
+        self.returns.check_rejected().inspect_err(|_| {
+            // An exchange may have been deleted, so ask again before trusting any.
+            self.known_exchanges.clear();
+            self.last_exchange.clear();
+            self.writer.restrict_room(0);
+        })
+    }
+
+    fn returned(&self) -> u64 {
+        // ORDERING(receipts): pairs with the router's Release store of `returned`.
+        self.writer.signals().receipts.0.returned.load(Acquire)
+    }
+
+    /// Waits until the router has done something since `seen`.
+    fn wait_for(&mut self, seen: Progress, deadline: &mut Deadline) -> Result<()> {
+        let change = Change { writer: &self.writer, returns: &self.returns.inbox, seen };
+        if self.waiter.wait(&change, deadline)? {
+            if Progress::of(self) != seen {
+                *deadline = Deadline::after(self.timeout);
+            }
+            return Ok(());
+        }
+        match self.session.call(&Request::WhyBlocked(self.id))? {
+            Reply::Names(queues) if !queues.is_empty() => Err(Error::Blocked { queues }),
+            _ => Err(Error::TimedOut),
+        }
+    }
+}
+
+/// Returns once the daemon has routed all that was published.
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.hand_over();
+        let _ = self.session.call(&Request::ClosePublisher(self.id));
+    }
+}
+
+impl std::fmt::Debug for Publisher {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Publisher").field("published", &self.published).finish_non_exhaustive()
+    }
+}
+
+/// How far the router has come.
+#[derive(Clone, Copy, PartialEq)]
+struct Progress {
+    released: Result<u64, crate::shm::ring::Corrupt>,
+    confirmed: u64,
+}
+
+impl Progress {
+    fn of(publisher: &Publisher) -> Progress {
+        Progress::read(&publisher.writer)
+    }
+
+    fn read(writer: &Writer) -> Progress {
+        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
+        Progress { released: writer.released(), confirmed: writer.signals().receipts.0.confirmed.load(Acquire) }
+    }
+}
+
+struct Change<'a> {
+    writer: &'a Writer,
+    returns: &'a Inbox,
+    seen: Progress,
+}
+
+impl Condition for Change<'_> {
+    fn holds(&self) -> bool {
+        Progress::read(self.writer) != self.seen
+            || self.writer.signals().notices() & notice::CLOSED != 0
+            || self.returns.has_frame()
+    }
+
+    fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
+        [&self.writer.signals().writer_asleep.0, &self.returns.signals().attention.0.reader_asleep].into_iter()
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.returns.session.check_alive()
+    }
+}
+
+/// Room for one body in the ring. It holds old bytes until written. Dropping it publishes nothing.
+#[must_use = "nothing is published until the claim is committed"]
+pub struct Claim<'a> {
+    publisher: &'a mut Publisher,
+    header: Header,
+}
+
+impl Claim<'_> {
+    /// The body, to be written. It starts on a multiple of 16.
+    #[inline(always)]
+    pub fn body(&mut self) -> &mut [u8] {
+        self.publisher.writer.claim(self.header).1
+    }
+
+    /// Publishes the message.
+    #[inline(always)]
+    pub fn commit(self) {
+        let publisher = self.publisher;
+        publisher.writer.append(self.header);
+        publisher.published += 1;
+        if !publisher.batching {
+            publisher.hand_over();
+        }
+    }
+
+    #[inline(always)]
+    fn fill(mut self, body: &[u8]) {
+        self.body().copy_from_slice(body);
+        self.commit();
+    }
+}
+
+/// A [`Publisher`] that hands its messages over when the batch is committed or dropped.
+///
+/// It is no transaction: when the ring fills or wraps, what the batch holds so far goes early.
+pub struct Batch<'a> {
+    publisher: &'a mut Publisher,
+    nested: bool,
+}
+
+impl Batch<'_> {
+    /// Hands the messages over.
+    #[inline(always)]
+    pub fn commit(self) {}
+}
+
+impl Drop for Batch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.nested {
+            self.publisher.batching = false;
+            self.publisher.hand_over();
+        }
+    }
+}
+
+impl Deref for Batch<'_> {
+    type Target = Publisher;
+
+    fn deref(&self) -> &Publisher {
+        self.publisher
+    }
+}
+
+impl DerefMut for Batch<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Publisher {
+        self.publisher
+    }
+}

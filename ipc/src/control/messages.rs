@@ -1,0 +1,99 @@
+//! Requests and replies. Any change here needs a new `PROTOCOL_VERSION`.
+
+#![allow(missing_docs)]
+
+use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
+use crate::error::Refusal;
+use crate::reports::{ClientStatus, ExchangeStatus, Explanation, ImportReport, QueueStatus};
+use crate::table::Table;
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// What a client asks. Names are within the connection's virtual host.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub enum Request {
+    /// Comes first. `membarrier` says whether the client has registered for it.
+    Open {
+        vhost: String,
+        name: String,
+        membarrier: bool,
+    },
+    DeclareVhost(String),
+    DeleteVhost(String),
+    DeclareExchange(Exchange),
+    DeleteExchange(String, DeleteIf),
+    /// Succeeds if messages may be published to the exchange.
+    CheckExchange(String),
+    DeclareQueue(Queue),
+    DeleteQueue(String, DeleteIf),
+    Purge(String),
+    Bind(Binding),
+    Unbind(Binding),
+    /// `vhost` takes the entries that name none.
+    Import {
+        json: String,
+        vhost: String,
+        strict: bool,
+    },
+    Export,
+    ListVhosts,
+    ListExchanges,
+    /// One queue, or all.
+    ListQueues(Option<String>),
+    ListBindings,
+    ListClients,
+    Explain {
+        exchange: String,
+        key: String,
+        headers: Table,
+    },
+    /// `dropped` lists earlier routes that the client is done with.
+    PrepareRoute {
+        exchange: String,
+        key: String,
+        dropped: Vec<u32>,
+    },
+    OpenPublisher,
+    ClosePublisher(u64),
+    WhyBlocked(u64),
+    OpenConsumer(String),
+    /// The consumer has seen no frame from position `unseen_from` on.
+    CloseConsumer {
+        id: u64,
+        unseen_from: Option<u64>,
+    },
+}
+
+/// What the daemon answers.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub enum Reply {
+    Refused(Refusal),
+    Done,
+    /// Carries one doorbell for each router.
+    Opened {
+        max_message_bytes: u64,
+        max_request_bytes: u64,
+        membarrier: bool,
+    },
+    Count(u64),
+    Text(String),
+    Names(Vec<String>),
+    Imported(ImportReport),
+    Exchanges(Vec<ExchangeStatus>),
+    Queues(Vec<QueueStatus>),
+    Bindings(Vec<Binding>),
+    Clients(Vec<ClientStatus>),
+    Explained(Explanation),
+    Route(u32),
+    /// Carries the frames and signals of the ingress ring, then those of the ring of returns.
+    Publisher {
+        id: u64,
+        router: u32,
+        lap_bytes: u64,
+    },
+    /// Carries the frames and signals of the delivery ring.
+    Consumer {
+        id: u64,
+        router: u32,
+        lap_bytes: u64,
+    },
+}

@@ -1,0 +1,178 @@
+//! AMQP's message properties, and their encoding in a frame.
+
+use crate::error::{Error, Limit};
+use crate::shm::frame::{MAX_NAME_BYTES, MAX_PROPERTIES_BYTES};
+use crate::table::{self, MAX_NESTING, Table};
+use std::ops::Range;
+
+/// The properties of a message, as AMQP 0-9-1 defines them. Text is at most 255 bytes.
+#[derive(Clone, Default, PartialEq, Eq, Debug)]
+#[allow(missing_docs)]
+pub struct Properties {
+    pub content_type: Option<String>,
+    pub content_encoding: Option<String>,
+    /// What headers exchanges match on. Arrays named `CC` and `BCC` add routing keys.
+    pub headers: Option<Table>,
+    /// 1 for transient, 2 for persistent.
+    pub delivery_mode: Option<u8>,
+    pub priority: Option<u8>,
+    pub correlation_id: Option<String>,
+    pub reply_to: Option<String>,
+    /// Milliseconds, in decimal digits.
+    pub expiration: Option<String>,
+    pub message_id: Option<String>,
+    /// Seconds since 1970.
+    pub timestamp: Option<u64>,
+    /// AMQP's `type`.
+    pub message_type: Option<String>,
+    pub user_id: Option<String>,
+    pub app_id: Option<String>,
+    pub cluster_id: Option<String>,
+}
+
+const COUNT: usize = 14;
+const HEADERS: usize = 2;
+const DELIVERY_MODE: usize = 3;
+const PRIORITY: usize = 4;
+const TIMESTAMP: usize = 9;
+
+/// How a property is laid out: the width of its leading length, or else its own fixed width.
+const fn widths(index: usize) -> (usize, usize) {
+    match index {
+        HEADERS => (4, 0),
+        DELIVERY_MODE | PRIORITY => (0, 1),
+        TIMESTAMP => (0, 8),
+        _ => (1, 0),
+    }
+}
+
+fn big_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
+/// Calls `visit` with the index and the place of each property that is present. `None` if malformed.
+#[inline]
+fn walk(encoded: &[u8], mut visit: impl FnMut(usize, Range<usize>)) -> Option<()> {
+    if encoded.is_empty() {
+        return Some(());
+    }
+    let mut flags = u16::from_be_bytes(*encoded.first_chunk()?);
+    let mut at = 2;
+    while flags != 0 {
+        let index = flags.leading_zeros() as usize;
+        flags &= !(0x8000 >> index);
+        let (prefix, fixed) = widths(index);
+        let start = at + prefix;
+        at = start + fixed + big_endian(encoded.get(at..start)?) as usize;
+        if index >= COUNT || at > encoded.len() {
+            return None;
+        }
+        visit(index, start..at);
+    }
+    (at == encoded.len()).then_some(())
+}
+
+/// Checks encoded properties throughout, and finds the headers table in them, without its leading
+/// length. `None` if they are malformed; an empty range if there are no headers.
+#[inline]
+pub fn locate_headers(encoded: &[u8]) -> Option<Range<usize>> {
+    let mut headers = 0..0;
+    walk(encoded, |index, place| {
+        if index == HEADERS {
+            headers = place;
+        }
+    })?;
+    table::is_valid(&encoded[headers.clone()], MAX_NESTING).then_some(headers)
+}
+
+impl Properties {
+    /// Properties that hold nothing but `headers`.
+    pub fn with_headers(headers: Table) -> Properties {
+        Properties { headers: Some(headers), ..Properties::default() }
+    }
+
+    /// AMQP's encoding, for [`Envelope::encoded_properties`](crate::Envelope::encoded_properties).
+    pub fn encode(&self) -> Result<Vec<u8>, Error> {
+        let mut encoded = Vec::new();
+        self.encode_into(&mut encoded)?;
+        Ok(encoded)
+    }
+
+    /// Replaces the contents of `out`. With no property set, the encoding is empty.
+    pub(crate) fn encode_into(&self, out: &mut Vec<u8>) -> Result<(), Error> {
+        fn text(property: &Option<String>) -> Option<&[u8]> {
+            property.as_deref().map(str::as_bytes)
+        }
+        let timestamp = self.timestamp.map(u64::to_be_bytes);
+        let properties: [Option<&[u8]>; COUNT] = [
+            text(&self.content_type),
+            text(&self.content_encoding),
+            self.headers.as_ref().map(Table::encoded),
+            self.delivery_mode.as_ref().map(std::slice::from_ref),
+            self.priority.as_ref().map(std::slice::from_ref),
+            text(&self.correlation_id),
+            text(&self.reply_to),
+            text(&self.expiration),
+            text(&self.message_id),
+            timestamp.as_ref().map(|bytes| &bytes[..]),
+            text(&self.message_type),
+            text(&self.user_id),
+            text(&self.app_id),
+            text(&self.cluster_id),
+        ];
+        out.clear();
+        out.extend([0, 0]);
+        let mut flags = 0u16;
+        for (index, bytes) in properties.into_iter().enumerate() {
+            let Some(bytes) = bytes else { continue };
+            flags |= 0x8000 >> index;
+            match widths(index).0 {
+                0 => {}
+                1 => {
+                    Limit::check_fixed("a text property's length", bytes.len(), MAX_NAME_BYTES)?;
+                    out.push(bytes.len() as u8);
+                }
+                _ => out.extend((bytes.len() as u32).to_be_bytes()),
+            }
+            out.extend_from_slice(bytes);
+        }
+        out[..2].copy_from_slice(&flags.to_be_bytes());
+        if flags == 0 {
+            out.clear();
+        }
+        Ok(check_len(out)?)
+    }
+
+    /// The inverse of [`Properties::encode`]. `None` if the bytes are malformed.
+    pub fn decode(encoded: &[u8]) -> Option<Properties> {
+        let mut found: [Option<&[u8]>; COUNT] = [None; COUNT];
+        walk(encoded, |index, place| found[index] = Some(&encoded[place]))?;
+        let text = |index: usize| found[index].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        let number = |index: usize| found[index].map(big_endian);
+        Some(Properties {
+            content_type: text(0),
+            content_encoding: text(1),
+            headers: match found[HEADERS] {
+                Some(bytes) => Some(Table::from_encoded(bytes)?),
+                None => None,
+            },
+            delivery_mode: number(DELIVERY_MODE).map(|mode| mode as u8),
+            priority: number(PRIORITY).map(|priority| priority as u8),
+            correlation_id: text(5),
+            reply_to: text(6),
+            expiration: text(7),
+            message_id: text(8),
+            timestamp: number(TIMESTAMP),
+            message_type: text(10),
+            user_id: text(11),
+            app_id: text(12),
+            cluster_id: text(13),
+        })
+    }
+}
+
+/// Refuses encoded properties that are too long for a frame.
+#[inline(always)]
+pub fn check_len(encoded: &[u8]) -> Result<(), Limit> {
+    Limit::check_fixed("the size of properties and headers", encoded.len(), MAX_PROPERTIES_BYTES)
+}

@@ -1,0 +1,227 @@
+//! The one frame layout of ingress rings, delivery rings, links between routers and backlogs.
+//!
+//! ```text
+//! mark    u64   bits 0-3 kind, 4-31 stride / 16, 32-55 route id, 56-63 flags
+//! detail  u64   bits 0-31 body length, 32-55 metadata length, 56-63 priority (reserved)
+//! metadata      without a route id: exchange and routing key, each after a length byte;
+//!               then AMQP's property flags and property list, or nothing
+//! body          starts on a multiple of 16, as rkyv needs
+//! ```
+//!
+//! The mark is never zero, so storing it commits the frame.
+
+use super::memory::Span;
+
+/// Frames and bodies start on multiples of this.
+pub const ALIGN: usize = 16;
+/// The size of the mark and the detail word.
+pub const HEADER_BYTES: usize = 16;
+/// The longest name or routing key: AMQP's short string.
+pub const MAX_NAME_BYTES: usize = 255;
+/// The most that a message's encoded properties and headers may take: RabbitMQ's default frame size.
+pub const MAX_PROPERTIES_BYTES: usize = 128 << 10;
+/// The longest metadata of a message.
+pub const MAX_METADATA_BYTES: usize = 2 * (1 + MAX_NAME_BYTES) + MAX_PROPERTIES_BYTES;
+/// Route ids lie in `1..=MAX_ROUTE_ID`. Zero means that exchange and key are in the metadata.
+pub const MAX_ROUTE_ID: u32 = (1 << 24) - 1;
+
+/// What a frame holds. 6 and 7 are kept for fragments and loans.
+pub mod kind {
+    /// A message.
+    pub const MESSAGE: u8 = 1;
+    /// The next frame is at the start of the ring.
+    pub const WRAP: u8 = 2;
+    /// Defines its route id, for the frames after it, as the exchange and key in its metadata.
+    pub const ROUTE: u8 = 3;
+    /// Between routers: the body lists the queues that the messages after it go to.
+    pub const TARGETS: u8 = 4;
+}
+
+/// A message's flags. 4 and 8 are kept for `persistent` and for a publish timestamp.
+pub mod flag {
+    /// Return the message if it reaches no queue.
+    pub const MANDATORY: u8 = 1;
+    /// A consumer may have seen the message before.
+    pub const REDELIVERED: u8 = 2;
+}
+
+/// The first two words of a frame.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+pub struct Header {
+    /// Stored last, and polled by the reader.
+    pub mark: u64,
+    /// The lengths.
+    pub detail: u64,
+}
+
+impl Header {
+    /// The caller has checked that the frame is under 4 GiB and its metadata under 16 MiB.
+    #[inline(always)]
+    pub fn new(kind: u8, route: u32, flags: u8, metadata_len: usize, body_len: usize) -> Header {
+        let stride = HEADER_BYTES + align(metadata_len) + align(body_len);
+        Header {
+            mark: u64::from(kind) | stride as u64 | u64::from(route) << 32 | u64::from(flags) << 56,
+            detail: body_len as u64 | (metadata_len as u64) << 32,
+        }
+    }
+
+    /// One of [`kind`].
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        self.mark as u8 & 15
+    }
+
+    /// The distance to the next frame.
+    #[inline(always)]
+    pub fn stride(self) -> usize {
+        (self.mark as u32 & !15) as usize
+    }
+
+    /// The route id, or zero.
+    #[inline(always)]
+    pub fn route(self) -> u32 {
+        (self.mark >> 32) as u32 & MAX_ROUTE_ID
+    }
+
+    /// A set of [`flag`]s.
+    #[inline(always)]
+    pub fn flags(self) -> u8 {
+        (self.mark >> 56) as u8
+    }
+
+    /// The length of the metadata, which follows the header.
+    #[inline(always)]
+    pub fn metadata_len(self) -> usize {
+        (self.detail >> 32) as usize & 0xff_ffff
+    }
+
+    /// Where the body starts in the frame.
+    #[inline(always)]
+    pub fn body_offset(self) -> usize {
+        HEADER_BYTES + align(self.metadata_len())
+    }
+
+    /// The length of the body.
+    #[inline(always)]
+    pub fn body_len(self) -> usize {
+        self.detail as u32 as usize
+    }
+
+    /// Whether the lengths add up to the stride.
+    #[inline(always)]
+    pub fn is_consistent(self) -> bool {
+        self.body_offset() + align(self.body_len()) == self.stride()
+    }
+
+    /// The header as it lies in memory.
+    #[inline(always)]
+    pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
+        (u128::from(self.mark) | u128::from(self.detail) << 64).to_le_bytes()
+    }
+
+    /// The inverse of [`Header::to_bytes`].
+    #[inline(always)]
+    pub fn from_bytes(bytes: [u8; HEADER_BYTES]) -> Header {
+        let words = u128::from_le_bytes(bytes);
+        Header { mark: words as u64, detail: (words >> 64) as u64 }
+    }
+}
+
+/// Rounds up to a multiple of [`ALIGN`].
+#[inline(always)]
+pub const fn align(len: usize) -> usize {
+    (len + ALIGN - 1) & !(ALIGN - 1)
+}
+
+/// A message's metadata, taken apart.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+pub struct Metadata<'a> {
+    /// The exchange that it was published to.
+    pub exchange: &'a [u8],
+    /// Its routing key.
+    pub key: &'a [u8],
+    /// Its properties and headers, as AMQP encodes them.
+    pub properties: &'a [u8],
+}
+
+impl<'a> Metadata<'a> {
+    /// Takes apart the metadata of a frame that has no route id.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Option<Metadata<'a>> {
+        let (&len, rest) = bytes.split_first()?;
+        let (exchange, rest) = rest.split_at_checked(len.into())?;
+        let (&len, rest) = rest.split_first()?;
+        let (key, properties) = rest.split_at_checked(len.into())?;
+        Some(Metadata { exchange, key, properties })
+    }
+
+    /// The length once encoded.
+    #[inline(always)]
+    pub fn encoded_len(&self) -> usize {
+        2 + self.exchange.len() + self.key.len() + self.properties.len()
+    }
+
+    /// Fills `target`, which is [`Metadata::encoded_len`] long. Neither name exceeds [`MAX_NAME_BYTES`].
+    #[inline(always)]
+    pub fn encode_into(&self, mut target: &mut [u8]) {
+        for name in [self.exchange, self.key] {
+            target[0] = name.len() as u8;
+            target[1..=name.len()].copy_from_slice(name);
+            target = &mut target[1 + name.len()..];
+        }
+        if !self.properties.is_empty() {
+            target.copy_from_slice(self.properties);
+        }
+    }
+
+    /// The encoded metadata.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.encoded_len()];
+        self.encode_into(&mut bytes);
+        bytes
+    }
+}
+
+/// Neighbouring frames that differ only in their bodies, and so can be moved in one copy.
+///
+/// The header and metadata are private, checked values. Only the bodies are still where the
+/// publisher can change them.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    /// The header of every frame.
+    pub header: Header,
+    /// The metadata of every frame.
+    pub metadata: &'a [u8],
+    /// From the start of the first body to the end of the last. Bodies are a stride apart.
+    pub bodies: Span<'a>,
+    /// The number of frames: at least 1.
+    pub count: usize,
+}
+
+impl<'a> Run<'a> {
+    /// A run of one frame.
+    #[inline(always)]
+    pub fn single(kind: u8, route: u32, flags: u8, metadata: &'a [u8], body: Span<'a>) -> Run<'a> {
+        Run { header: Header::new(kind, route, flags, metadata.len(), body.size()), metadata, bodies: body, count: 1 }
+    }
+
+    /// The ring space that the run takes.
+    #[inline(always)]
+    pub fn bytes(&self) -> usize {
+        self.count * self.header.stride()
+    }
+
+    /// The body of frame `index`.
+    #[inline(always)]
+    pub fn body(&self, index: usize) -> Span<'a> {
+        self.bodies.slice(index * self.header.stride(), self.header.body_len())
+    }
+
+    /// `count` frames, at least 1, from frame `first` on.
+    #[inline(always)]
+    pub fn part(&self, first: usize, count: usize) -> Run<'a> {
+        let stride = self.header.stride();
+        let bodies = self.bodies.slice(first * stride, (count - 1) * stride + self.header.body_len());
+        Run { bodies, count, ..*self }
+    }
+}

@@ -1,0 +1,295 @@
+//! Sealed memfds and every raw access to them.
+//!
+//! A region cannot shrink, so no access inside it can fault. Its contents are another matter: a
+//! peer may write them at any time. Safe code therefore sees shared bytes only as atomics or as a
+//! [`Span`], which can be copied but not borrowed.
+
+#![allow(unsafe_code)]
+
+use super::signals::Signals;
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
+use std::{io, ptr, slice};
+
+/// What the process that is given a region's descriptor may do with it.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Access {
+    /// Enforced by `F_SEAL_FUTURE_WRITE`: only the creator's mapping is writable.
+    ReadOnly,
+    /// Both processes can write.
+    ReadWrite,
+}
+
+/// One mapping of a sealed memfd. Pages take memory only once they are touched.
+pub struct Region {
+    map: MmapRaw,
+    /// The length of the mapping if it is writable, otherwise 0.
+    writable_len: usize,
+}
+
+impl Region {
+    /// Creates a zeroed region that this process can write, and the descriptor for its peer.
+    pub fn create(name: &str, len: usize, peer: Access) -> io::Result<(Region, OwnedFd)> {
+        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&fd, len as u64)?;
+        let map = MmapOptions::new().len(len).map_raw(&fd)?;
+        let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        seals.set(SealFlags::FUTURE_WRITE, peer == Access::ReadOnly);
+        fs::fcntl_add_seals(&fd, seals)?;
+        Ok((Region::new(map, Access::ReadWrite), fd))
+    }
+
+    /// Maps a region that the peer created, and closes the descriptor.
+    ///
+    /// # Safety
+    /// If `access` is `ReadWrite`, nobody else may write the bytes that [`Region::bytes_mut`] lends.
+    pub unsafe fn open(fd: OwnedFd, access: Access) -> io::Result<Region> {
+        if !fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the shared region is not sealed against shrinking"));
+        }
+        let map = match access {
+            Access::ReadOnly => MmapOptions::new().map_raw_read_only(&fd)?,
+            Access::ReadWrite => MmapOptions::new().map_raw(&fd)?,
+        };
+        Ok(Region::new(map, access))
+    }
+
+    fn new(map: MmapRaw, access: Access) -> Region {
+        // A core dump would fill in every page that was never touched.
+        let _ = map.advise(Advice::DontDump);
+        Region { writable_len: if access == Access::ReadWrite { map.len() } else { 0 }, map }
+    }
+
+    /// The size in bytes.
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.map.len()
+    }
+
+    /// Faults in the first `len` bytes now, so that the first messages do not. Best effort.
+    pub fn prefault(&self, len: usize) {
+        let advice = if self.writable_len > 0 { Advice::PopulateWrite } else { Advice::PopulateRead };
+        let _ = self.map.advise_range(advice, 0, len.min(self.size()));
+    }
+
+    /// Bytes that the peer may be changing.
+    #[inline(always)]
+    pub fn span(&self, offset: usize, len: usize) -> Span<'_> {
+        Span { start: self.map.as_ptr(), len: self.size(), owner: PhantomData }.slice(offset, len)
+    }
+
+    /// Loads the word at `offset` with Acquire ordering.
+    #[inline(always)]
+    pub fn load_acquire(&self, offset: usize) -> u64 {
+        // Only a Relaxed load is guaranteed to work on a read-only mapping.
+        let value = self.load(offset);
+        fence(Ordering::Acquire);
+        value
+    }
+
+    /// Loads the word at `offset` with Relaxed ordering.
+    #[inline(always)]
+    pub fn load(&self, offset: usize) -> u64 {
+        let word = self.span(offset & !7, 8).start;
+        // SAFETY: In bounds by `span`, and aligned, as the mapping starts on a page.
+        unsafe { AtomicU64::from_ptr(word.cast_mut().cast()) }.load(Ordering::Relaxed)
+    }
+
+    /// Stores the word at `offset`.
+    #[inline(always)]
+    pub fn store(&mut self, offset: usize, value: u64, ordering: Ordering) {
+        let word = self.writable(offset & !7, 8);
+        // SAFETY: In bounds and writable by `writable`, and aligned, as the mapping starts on a page.
+        unsafe { AtomicU64::from_ptr(word.cast()) }.store(value, ordering);
+    }
+
+    /// Copies `source` to `offset`.
+    #[inline(always)]
+    pub fn write(&mut self, offset: usize, source: Span<'_>) {
+        // SAFETY: The target is in bounds and writable. `source` cannot borrow from `self`, which
+        // is held exclusively, so the two ranges do not overlap.
+        unsafe { source.copy_to_raw(self.writable(offset, source.len)) };
+    }
+
+    /// Lends bytes to be written in place. For the one party that writes this region's frames.
+    #[inline(always)]
+    pub(super) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: In bounds, writable and initialised. Only a ring's writer calls this. It either
+        // created the region read-only for its peer, or took on this promise in `Region::open`.
+        unsafe { slice::from_raw_parts_mut(self.writable(offset, len), len) }
+    }
+
+    #[inline(always)]
+    fn writable(&mut self, offset: usize, len: usize) -> *mut u8 {
+        assert!(len <= self.writable_len && offset <= self.writable_len - len);
+        self.map.as_mut_ptr().wrapping_add(offset)
+    }
+
+    /// Starts to fetch the cache line at `offset`, which may be out of bounds.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize) {
+        let _address = self.map.as_ptr().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: A prefetch is a hint that never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+    }
+
+    /// Starts to take ownership of the cache line at `offset`, which may be out of bounds.
+    #[inline(always)]
+    pub fn prefetch_to_write(&self, offset: usize) {
+        let _address = self.map.as_ptr().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: A prefetch is a hint that never faults. Processors without it decode a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, nomem, preserves_flags));
+        }
+    }
+}
+
+/// A range of bytes that another process may be writing. It can be copied, never borrowed, so a
+/// racing writer can spoil the copy but cannot change bytes that were already checked.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    start: *const u8,
+    len: usize,
+    owner: PhantomData<&'a [u8]>,
+}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Span { start: bytes.as_ptr(), len: bytes.len(), owner: PhantomData }
+    }
+}
+
+impl<'a> Span<'a> {
+    /// The size in bytes.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        self.len
+    }
+
+    /// The `len` bytes at `offset`, which the caller has checked to be inside.
+    #[inline(always)]
+    pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
+        assert!(len <= self.len && offset <= self.len - len);
+        Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
+    }
+
+    /// Appends a private copy to `target`.
+    #[inline(always)]
+    pub fn append_to(self, target: &mut Vec<u8>) {
+        target.reserve(self.len);
+        // SAFETY: The spare capacity has room for the copy, which initialises it.
+        unsafe {
+            self.copy_to_raw(target.as_mut_ptr().add(target.len()));
+            target.set_len(target.len() + self.len);
+        }
+        // Keeps the compiler from reading the original in place of the copy.
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    /// Borrows the bytes.
+    ///
+    /// # Safety
+    /// Nobody may write them while the slice is in use.
+    #[inline(always)]
+    pub unsafe fn assume_stable(self) -> &'a [u8] {
+        // SAFETY: The range is valid for 'a, and the caller rules out writes.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+
+    /// # Safety
+    /// `target` must be writable for `self.len` bytes, and must not overlap `self`.
+    #[inline(always)]
+    unsafe fn copy_to_raw(self, target: *mut u8) {
+        // SAFETY: Each copy lies within `self.len` bytes of both starts.
+        unsafe {
+            // Two moves that may overlap are quicker than a call, for the commonest small sizes.
+            let ends = |part: usize| {
+                ptr::copy_nonoverlapping(self.start, target, part);
+                ptr::copy_nonoverlapping(self.start.add(self.len - part), target.add(self.len - part), part);
+            };
+            match self.len {
+                16..=32 => ends(16),
+                33..=64 => ends(32),
+                0 => {}
+                _ => ptr::copy_nonoverlapping(self.start, target, self.len),
+            }
+        }
+    }
+}
+
+/// A ring's [`Signals`], in a region that both sides can write.
+pub struct SignalsPage(Region);
+
+impl SignalsPage {
+    /// Creates zeroed signals, and the descriptor for the peer.
+    pub fn create() -> io::Result<(SignalsPage, OwnedFd)> {
+        let (region, fd) = Region::create("ringway-signals", size_of::<Signals>(), Access::ReadWrite)?;
+        Ok((SignalsPage(region), fd))
+    }
+
+    /// Maps the signals that the peer created.
+    pub fn open(fd: OwnedFd) -> io::Result<SignalsPage> {
+        // SAFETY: This type never calls `bytes_mut`.
+        let region = unsafe { Region::open(fd, Access::ReadWrite) }?;
+        if region.size() < size_of::<Signals>() {
+            return Err(io::Error::other("the signals region is too small"));
+        }
+        Ok(SignalsPage(region))
+    }
+}
+
+impl Deref for SignalsPage {
+    type Target = Signals;
+
+    #[inline(always)]
+    fn deref(&self) -> &Signals {
+        // SAFETY: The mapping is page-aligned, writable and large enough. `Signals` is made of
+        // atomics alone, so any bytes are valid and concurrent writes are allowed.
+        unsafe { &*self.0.map.as_ptr().cast() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_can_neither_resize_a_region_nor_write_a_read_only_one() {
+        let (mut region, fd) = Region::create("test", 4096, Access::ReadOnly).unwrap();
+        assert!(fs::ftruncate(&fd, 0).is_err());
+        assert!(fs::ftruncate(&fd, 8192).is_err());
+        assert!(rustix::io::pwrite(&fd, b"x", 0).is_err());
+        assert!(MmapOptions::new().map_raw(&fd).is_err());
+
+        // SAFETY: The mapping is read-only.
+        let peer = unsafe { Region::open(fd, Access::ReadOnly) }.unwrap();
+        region.store(8, 7, Ordering::Release);
+        assert_eq!(peer.load_acquire(8), 7);
+    }
+
+    #[test]
+    fn an_unsealed_region_is_refused() {
+        let fd = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&fd, 4096).unwrap();
+        assert!(SignalsPage::open(fd).is_err());
+    }
+
+    #[test]
+    fn copies_of_every_small_size_are_exact() {
+        let source = Vec::from_iter(1..=100u8);
+        for len in 0..=source.len() {
+            let mut copy = vec![0];
+            Span::from(&source[..len]).append_to(&mut copy);
+            assert_eq!(copy[1..], source[..len]);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The shared-memory transport that the daemon and its clients are both built on.
+//!
+//! Applications have no need of it, and it changes with the protocol version.
+
+pub mod backoff;
+pub mod frame;
+pub mod memory;
+pub mod os;
+pub mod ring;
+pub mod signals;

@@ -1,0 +1,328 @@
+//! A single-producer, single-consumer ring of frames between two processes.
+//!
+//! The reader polls the mark of the next frame, so a small message crosses cores in one cache line
+//! and not behind a position word. Before a mark is stored, the mark after it is zeroed: old bytes
+//! never look like a frame. Frames that are appended together become visible together, because the
+//! first of their marks is stored last. If the writer dies, the reader sees exactly what it committed.
+//!
+//! A ring's *capacity* is large enough for the largest message, but the writer wraps early, at the
+//! end of its *lap*. Only the lap is ever touched, so memory and cache use follow the traffic, and
+//! the writer can change its lap at any time without telling the reader.
+//!
+//! A *position* counts bytes, skipped ones included, and wraps. `written - released` lies in
+//! `0..=capacity`. Neither side trusts the other: what a peer wrote is loaded once, then checked.
+
+use super::frame::{HEADER_BYTES, Header, Run, kind};
+use super::memory::{Region, SignalsPage, Span};
+use super::signals::Signals;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The position of a new ring's first frame. Zero lies just ahead, so every ring crosses the
+/// wrap-around of positions early in its life and not after a century.
+const fn first_position(capacity: usize) -> u64 {
+    (capacity as u64).wrapping_neg()
+}
+
+/// The other side wrote something impossible.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, thiserror::Error)]
+#[error("corrupt ring: {0}")]
+pub struct Corrupt(pub &'static str);
+
+/// The end of a ring that writes frames.
+pub struct Writer {
+    frames: Region,
+    signals: SignalsPage,
+    /// The position of offset 0 in the current lap.
+    lap_start: u64,
+    offset: usize,
+    /// Frames may end at or before this offset without a look at the reader.
+    limit: usize,
+    lap_bytes: usize,
+    /// The mark that `commit` will store, or zero, and its offset.
+    first_mark: u64,
+    first_offset: usize,
+}
+
+impl Writer {
+    /// Takes a new, zeroed ring. It has no room until [`Writer::make_room`] is called.
+    pub fn new(frames: Region, signals: SignalsPage, lap_bytes: usize) -> Writer {
+        let lap_start = first_position(frames.size());
+        let mut writer =
+            Writer { frames, signals, lap_start, offset: 0, limit: 0, lap_bytes: 0, first_mark: 0, first_offset: 0 };
+        writer.set_lap_bytes(lap_bytes);
+        writer
+    }
+
+    /// The ring's other shared words.
+    #[inline(always)]
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    /// The position of the next frame.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.lap_start.wrapping_add(self.offset as u64)
+    }
+
+    /// How much of the ring is used before wrapping.
+    pub fn lap_bytes(&self) -> usize {
+        self.lap_bytes
+    }
+
+    /// Takes effect at the next [`Writer::make_room`].
+    pub fn set_lap_bytes(&mut self, lap_bytes: usize) {
+        self.lap_bytes = lap_bytes.min(self.frames.size().saturating_sub(HEADER_BYTES));
+    }
+
+    /// The bytes that can be appended now.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.limit - self.offset
+    }
+
+    /// Lowers [`Writer::room`] to at most `bytes`, to bring the caller back to its slow path.
+    pub fn restrict_room(&mut self, bytes: usize) {
+        self.limit = self.offset + self.room().min(bytes);
+    }
+
+    /// The position that the reader has released.
+    pub fn released(&self) -> Result<u64, Corrupt> {
+        // ORDERING(released): pairs with the Release store in `Reader::release_to`. The word counts
+        // from the first position, so that a zeroed page is right.
+        let released = self.signals.released.0.load(Acquire).wrapping_add(first_position(self.frames.size()));
+        if self.position().wrapping_sub(released) > self.frames.size() as u64 {
+            return Err(Corrupt("the released position is outside the ring"));
+        }
+        Ok(released)
+    }
+
+    /// Tries to get `bytes` of room, given that the reader is done with all before `released`.
+    ///
+    /// It may commit, also when it fails, so the caller must then wake the reader.
+    pub fn make_room(&mut self, bytes: usize, released: u64) -> bool {
+        let capacity = self.frames.size();
+        let unreleased = self.position().wrapping_sub(released) as usize;
+        // Where the reader's oldest frame begins, if that lies ahead of the writer.
+        let mut obstacle = (unreleased > self.offset).then(|| capacity - (unreleased - self.offset));
+        if self.offset > 0 && self.offset + bytes > self.lap_bytes {
+            // Wrapping zeroes the mark at offset 0, so the reader must be past this lap's first frame.
+            if unreleased >= self.offset {
+                self.limit = self.offset;
+                return false;
+            }
+            obstacle = Some(self.offset - unreleased);
+            self.put_mark(Header::new(kind::WRAP, 0, 0, 0, 0).mark);
+            self.lap_start = self.lap_start.wrapping_add(capacity as u64);
+            self.offset = 0;
+            self.commit();
+        }
+        let free_end = obstacle.unwrap_or(capacity).saturating_sub(HEADER_BYTES);
+        self.limit = free_end.min(self.lap_bytes.max(bytes)).max(self.offset);
+        self.room() >= bytes
+    }
+
+    /// The metadata and body of the next frame, to fill in before [`Writer::append`]. There is room for it.
+    #[inline(always)]
+    pub fn claim(&mut self, header: Header) -> (&mut [u8], &mut [u8]) {
+        assert!(header.stride() <= self.room());
+        let content = self.frames.bytes_mut(self.offset + HEADER_BYTES, header.stride() - HEADER_BYTES);
+        let (metadata, body) = content.split_at_mut(header.body_offset() - HEADER_BYTES);
+        (&mut metadata[..header.metadata_len()], &mut body[..header.body_len()])
+    }
+
+    /// Adds the claimed frame. It stays invisible until [`Writer::commit`].
+    #[inline(always)]
+    pub fn append(&mut self, header: Header) {
+        debug_assert!(header.stride() <= self.room());
+        self.frames.store(self.offset + 8, header.detail, Relaxed);
+        self.put_mark(header.mark);
+        self.offset += header.stride();
+    }
+
+    /// Adds copies of the frames of `run`, for which there is room.
+    #[inline(always)]
+    pub fn append_run(&mut self, run: &Run<'_>) {
+        assert!(run.bytes() <= self.room());
+        self.frames.write(self.offset + run.header.body_offset(), run.bodies);
+        // The copy took along all that lies between the bodies, which the source may have changed.
+        for _ in 0..run.count {
+            self.frames.write(self.offset + HEADER_BYTES, run.metadata.into());
+            self.append(run.header);
+        }
+    }
+
+    #[inline(always)]
+    fn put_mark(&mut self, mark: u64) {
+        if self.first_mark == 0 {
+            (self.first_mark, self.first_offset) = (mark, self.offset);
+        } else {
+            self.frames.store(self.offset, mark, Relaxed);
+        }
+    }
+
+    /// Whether anything was appended since the last commit.
+    #[inline(always)]
+    pub fn has_uncommitted(&self) -> bool {
+        self.first_mark != 0
+    }
+
+    /// Makes all appended frames visible at once. The caller then wakes the reader.
+    #[inline(always)]
+    pub fn commit(&mut self) {
+        if self.has_uncommitted() {
+            self.frames.store(self.offset, 0, Relaxed);
+            // ORDERING(frame-visible): pairs with the Acquire load in `Reader::peek`.
+            self.frames.store(self.first_offset, self.first_mark, Release);
+            self.first_mark = 0;
+        }
+    }
+
+    /// The committed frame at `position`, which is not yet overwritten, and the position after it.
+    pub fn frame_at(&self, position: u64) -> (Frame<'_>, u64) {
+        let capacity = self.frames.size();
+        let offset = (position.wrapping_sub(self.lap_start) as i64).rem_euclid(capacity as i64) as usize;
+        let header = Header { mark: self.frames.load(offset), detail: self.frames.load(offset + 8) };
+        let advance = if header.kind() == kind::WRAP { capacity - offset } else { header.stride() };
+        (Frame { header, bytes: self.frames.span(offset, header.stride()) }, position.wrapping_add(advance as u64))
+    }
+}
+
+/// A frame in a ring, whose header has been checked against the ring's bounds.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    /// A private copy.
+    pub header: Header,
+    /// The whole frame.
+    pub bytes: Span<'a>,
+}
+
+impl<'a> Frame<'a> {
+    /// The metadata.
+    #[inline(always)]
+    pub fn metadata(&self) -> Span<'a> {
+        self.bytes.slice(HEADER_BYTES, self.header.metadata_len())
+    }
+
+    /// The body.
+    #[inline(always)]
+    pub fn body(&self) -> Span<'a> {
+        self.bytes.slice(self.header.body_offset(), self.header.body_len())
+    }
+}
+
+/// The end of a ring that reads frames.
+pub struct Reader {
+    frames: Region,
+    signals: SignalsPage,
+    /// The bytes in all earlier laps.
+    earlier_laps: u64,
+    offset: usize,
+}
+
+impl Reader {
+    /// Takes a new ring, which has room for a header at least.
+    pub fn new(frames: Region, signals: SignalsPage) -> Reader {
+        Reader { frames, signals, earlier_laps: 0, offset: 0 }
+    }
+
+    /// The ring's other shared words.
+    #[inline(always)]
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    /// The size of the ring. No more than this is ever committed and unread.
+    pub fn capacity(&self) -> usize {
+        self.frames.size()
+    }
+
+    /// The position of the next frame.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        first_position(self.capacity()).wrapping_add(self.earlier_laps).wrapping_add(self.offset as u64)
+    }
+
+    /// Whether [`Reader::peek`] would find anything.
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.frames.load(self.offset) != 0
+    }
+
+    /// The header of the next frame, if one is committed. It may be a [`kind::WRAP`].
+    #[inline(always)]
+    pub fn peek(&self) -> Result<Option<Header>, Corrupt> {
+        // ORDERING(frame-visible): pairs with the Release store in `Writer::commit`.
+        let mark = self.frames.load_acquire(self.offset);
+        if mark == 0 {
+            return Ok(None);
+        }
+        if mark as u8 & 15 == kind::WRAP {
+            let header = Header::new(kind::WRAP, 0, 0, 0, 0);
+            return if self.offset > 0 { Ok(Some(header)) } else { Err(Corrupt("a lap is empty")) };
+        }
+        let header = Header { mark, detail: self.frames.load(self.offset + 8) };
+        if !header.is_consistent() || self.offset + header.stride() + HEADER_BYTES > self.capacity() {
+            return Err(Corrupt("a frame's lengths do not fit"));
+        }
+        Ok(Some(header))
+    }
+
+    /// The frame whose header [`Reader::peek`] just gave.
+    #[inline(always)]
+    pub fn frame(&self, header: Header) -> Frame<'_> {
+        Frame { header, bytes: self.frames.span(self.offset, header.stride()) }
+    }
+
+    /// The frame that was last advanced over, which had this header.
+    #[inline(always)]
+    pub fn previous_frame(&self, header: Header) -> Frame<'_> {
+        Frame { header, bytes: self.frames.span(self.offset - header.stride(), header.stride()) }
+    }
+
+    /// The frame just peeked at, with all that follow it with the same header, up to `max_bytes`.
+    /// `metadata` is the caller's copy; a frame that has any is a run by itself.
+    #[inline(always)]
+    pub fn run<'a>(&'a self, header: Header, metadata: &'a [u8], max_bytes: usize) -> Run<'a> {
+        let stride = header.stride();
+        let (mut next, mut count) = (self.offset + stride, 1);
+        if metadata.is_empty() {
+            let end = (self.offset + max_bytes).min(self.capacity() - HEADER_BYTES);
+            // ORDERING(frame-visible): as in `peek`.
+            while next + stride <= end
+                && self.frames.load_acquire(next) == header.mark
+                && self.frames.load(next + 8) == header.detail
+            {
+                next += stride;
+                count += 1;
+            }
+        }
+        let bodies = self.frames.span(self.offset + header.body_offset(), (count - 1) * stride + header.body_len());
+        Run { header, metadata, bodies, count }
+    }
+
+    /// Moves past `bytes` of frames that were peeked at.
+    #[inline(always)]
+    pub fn advance(&mut self, bytes: usize) {
+        self.offset += bytes;
+    }
+
+    /// Moves past a [`kind::WRAP`].
+    pub fn wrap(&mut self) {
+        self.earlier_laps = self.earlier_laps.wrapping_add(self.capacity() as u64);
+        self.offset = 0;
+    }
+
+    /// Gives the writer all that was advanced over. The caller then wakes the writer.
+    #[inline(always)]
+    pub fn release(&self) {
+        self.release_to(self.position());
+    }
+
+    /// Gives the writer all before an earlier [`Reader::position`].
+    #[inline(always)]
+    pub fn release_to(&self, position: u64) {
+        // ORDERING(released): pairs with the Acquire load in `Writer::released`.
+        self.signals.released.0.store(position.wrapping_sub(first_position(self.capacity())), Release);
+    }
+}

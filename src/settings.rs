@@ -1,0 +1,103 @@
+//! What the user can set, and the defaults.
+
+use std::path::PathBuf;
+
+/// How to run a daemon.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The control socket.
+    pub socket: PathBuf,
+    /// The id of a group whose members may connect too. Without it, only the daemon's user may.
+    pub socket_group: Option<u32>,
+    /// The number of router threads: 1 to [`MAX_ROUTERS`].
+    pub routers: usize,
+    /// Where they run.
+    pub cores: Cores,
+    /// How they wait for work.
+    pub wait: ringway_ipc::WaitStrategy,
+    /// What the daemon refuses to go beyond.
+    pub limits: Limits,
+}
+
+/// A client gets a doorbell for each router, in one reply.
+pub const MAX_ROUTERS: usize = ringway_ipc::control::MAX_DESCRIPTORS;
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            socket: ringway_ipc::control::default_socket(),
+            socket_group: None,
+            routers: 1,
+            cores: Cores::Automatic,
+            wait: Default::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+/// Where the routers run.
+#[derive(Clone, PartialEq, Eq, Debug)]
+pub enum Cores {
+    /// Each on the highest allowed core that no other router on this machine has. Unpinned if none is left.
+    Automatic,
+    /// On these cores in turn, which must be allowed.
+    Listed(Vec<usize>),
+    /// Wherever the scheduler puts them.
+    Unpinned,
+}
+
+/// Each is the flag of `ringway serve` with the same name, and errors name it.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The largest body: at most [`Limits::LARGEST_MESSAGE`].
+    pub max_message_bytes: usize,
+    /// The backlog at which one queue holds back its publishers.
+    pub max_queue_bytes: usize,
+    /// The total backlog at which every queue that has more than a little does.
+    pub max_backlog_bytes: usize,
+    /// The total to which rings may grow beyond their smallest size.
+    pub max_ring_bytes: usize,
+    /// Each router's cache of topic states.
+    pub max_topic_cache_bytes: usize,
+    /// The largest control request, and so the largest definitions file.
+    pub max_request_bytes: usize,
+    /// Connections.
+    pub max_clients: usize,
+    /// Publishers and consumers, together. The default fits Linux's 65,530 mappings a process.
+    pub max_rings: usize,
+    /// Prepared routes: under 2^24.
+    pub max_routes: usize,
+    /// Virtual hosts.
+    pub max_vhosts: usize,
+    /// Exchanges in all virtual hosts.
+    pub max_exchanges: usize,
+    /// Queues in all virtual hosts.
+    pub max_queues: usize,
+    /// Bindings in all virtual hosts.
+    pub max_bindings: usize,
+}
+
+impl Limits {
+    /// The most that `max_message_bytes` can be.
+    pub const LARGEST_MESSAGE: usize = 1 << 30;
+}
+
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits {
+            max_message_bytes: 16 << 20,
+            max_queue_bytes: 256 << 20,
+            max_backlog_bytes: 1 << 30,
+            max_ring_bytes: 256 << 20,
+            max_topic_cache_bytes: 64 << 20,
+            max_request_bytes: 256 << 20,
+            max_clients: 10_000,
+            max_rings: 15_000,
+            max_routes: 1_000_000,
+            max_vhosts: 10_000,
+            max_exchanges: 1_000_000,
+            max_queues: 1_000_000,
+            max_bindings: 10_000_000,
+        }
+    }
+}
