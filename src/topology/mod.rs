@@ -1,5 +1,92 @@
-//! What is declared, and the rules for declaring it.
+//! What is declared, and the rules for declaring it. The rules are RabbitMQ's.
 
+mod arguments;
+mod bindings;
 mod change;
+mod exchanges;
+pub mod json;
+mod queues;
+mod vhosts;
 
+pub use arguments::MAX_ARGUMENT_BYTES;
 pub use change::{Change, Edge, ExchangeId, QueueId, Target, VhostId};
+
+use crate::settings::Limits;
+use ringway_ipc::{Limit, Refusal};
+use slab::Slab;
+use std::borrow::Cow;
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+/// The virtual host that always exists.
+pub const DEFAULT_VHOST: &str = "/";
+
+/// Every virtual host, exchange, queue and binding.
+///
+/// A call that fails changes nothing. One that succeeds records [`Change`]s for the routers. A [`VhostId`] must be
+/// that of a virtual host that still exists, or the call panics.
+#[derive(Clone)]
+pub struct Topology {
+    limits: Limits,
+    vhost_ids: std::collections::BTreeMap<String, VhostId>,
+    vhosts: Slab<vhosts::Vhost>,
+    exchanges: Slab<exchanges::ExchangeNode>,
+    queues: Slab<queues::QueueNode>,
+    binding_count: usize,
+    changes: Vec<Change>,
+}
+
+impl Topology {
+    /// A topology with only the virtual host `/`. The changes that add it are waiting to be taken.
+    pub fn new(limits: Limits) -> Topology {
+        let mut topology = Topology {
+            limits,
+            vhost_ids: Default::default(),
+            vhosts: Slab::new(),
+            exchanges: Slab::new(),
+            queues: Slab::new(),
+            binding_count: 0,
+            changes: Vec::new(),
+        };
+        topology.add_vhost(DEFAULT_VHOST);
+        topology
+    }
+
+    /// The changes since the last call, in order.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Adds what a definitions file declares: all of it, or nothing.
+    pub fn import(&mut self, _json: &str, _default_vhost: &str, _strict: bool) -> Result<ringway_ipc::ImportReport> {
+        todo!()
+    }
+
+    /// Every virtual host, as a definitions file.
+    pub fn export(&self) -> String {
+        todo!()
+    }
+}
+
+/// The name of an exchange or queue as it is stored: without line breaks.
+fn clean_name(name: &str) -> Result<Cow<'_, str>> {
+    const LINE_BREAKS: [char; 2] = ['\r', '\n'];
+    Limit::check_name(name)?;
+    Ok(if name.contains(LINE_BREAKS) { name.replace(LINE_BREAKS, "").into() } else { name.into() })
+}
+
+fn check_not_reserved(name: &str) -> Result<()> {
+    if name.starts_with("amq.") {
+        return Err(Refusal::Reserved(format!("{name:?} is reserved: use a name that does not start with \"amq.\"")));
+    }
+    Ok(())
+}
+
+/// Fails if a redeclaration has a difference from what exists.
+fn check_same(what: &str, name: &str, difference: Option<String>) -> Result<()> {
+    difference.map_or(Ok(()), |difference| {
+        Err(Refusal::Conflict(format!(
+            "{what} {name:?} exists with {difference}: declare it with the same settings, or delete it first"
+        )))
+    })
+}

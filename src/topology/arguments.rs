@@ -1,0 +1,149 @@
+//! What the arguments of exchanges, queues and bindings may be, and which of them have no effect.
+
+use super::Result;
+use super::json::value_to_json;
+use ringway_ipc::{Limit, Refusal, Table, Value};
+
+/// The largest table of arguments. It is RabbitMQ's default frame size, which a declaration must fit.
+pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+
+pub(super) const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
+const QUEUE_TYPE: &str = "x-queue-type";
+const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
+
+#[derive(Clone, Copy)]
+enum Rule {
+    AtLeast(i64),
+    Between(i64, i64),
+    Flag,
+    Name,
+    OneOf(&'static [&'static str]),
+}
+
+/// The queue arguments that RabbitMQ checks, and compares on redeclaring.
+const QUEUE_RULES: [(&str, Rule); 21] = [
+    (DEAD_LETTER_EXCHANGE, Rule::Name),
+    (DEAD_LETTER_KEY, Rule::Name),
+    ("x-dead-letter-strategy", Rule::OneOf(&["at-most-once", "at-least-once"])),
+    ("x-delivery-limit", Rule::AtLeast(-1)),
+    ("x-expires", Rule::AtLeast(1)),
+    ("x-initial-cluster-size", Rule::AtLeast(1)),
+    ("x-max-age", Rule::Name),
+    ("x-max-in-memory-bytes", Rule::AtLeast(0)),
+    ("x-max-in-memory-length", Rule::AtLeast(0)),
+    ("x-max-length", Rule::AtLeast(0)),
+    ("x-max-length-bytes", Rule::AtLeast(0)),
+    ("x-max-priority", Rule::Between(0, 255)),
+    ("x-message-ttl", Rule::AtLeast(0)),
+    ("x-overflow", Rule::OneOf(&["drop-head", "reject-publish", "reject-publish-dlx"])),
+    ("x-queue-leader-locator", Rule::Name),
+    ("x-queue-mode", Rule::OneOf(&["default", "lazy"])),
+    (QUEUE_TYPE, Rule::OneOf(&["classic", "quorum", "stream"])),
+    ("x-queue-version", Rule::Between(1, 2)),
+    ("x-quorum-initial-group-size", Rule::AtLeast(0)),
+    ("x-single-active-consumer", Rule::Flag),
+    ("x-stream-max-segment-size-bytes", Rule::AtLeast(0)),
+];
+
+impl Rule {
+    fn check(self, arguments: &Table, key: &str) -> Result<()> {
+        let Some(value) = arguments.get(key) else { return Ok(()) };
+        let (integer, text) = (value.as_integer(), value.as_str());
+        let wanted = match self {
+            Rule::AtLeast(least) if integer.is_none_or(|n| n < least) => format!("a whole number of {least} or more"),
+            Rule::Between(least, most) if integer.is_none_or(|n| n < least || n > most) => {
+                format!("a whole number from {least} to {most}")
+            }
+            Rule::Flag if !matches!(value, Value::Bool(_)) => "true or false".into(),
+            Rule::Name if text.is_none_or(|name| Limit::check_name(name).is_err()) => "text of up to 255 bytes".into(),
+            Rule::OneOf(words) if text.is_none_or(|word| !words.contains(&word)) => {
+                format!("one of {}", words.join(", "))
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::Invalid(format!("argument {key} is {}: it must be {wanted}", describe(Some(&value)))))
+    }
+}
+
+/// A value for an error message, with text quoted and escaped.
+fn describe(value: Option<&Value>) -> String {
+    match value {
+        None => "unset".into(),
+        Some(Value::String(text)) => format!("{text:?}"),
+        Some(Value::Array(_)) => "an array".into(),
+        Some(Value::Table(_)) => "a table".into(),
+        Some(scalar) => value_to_json(scalar).to_string(),
+    }
+}
+
+/// A client's table is only bytes until it has passed this.
+pub(super) fn check_table(arguments: &Table) -> Result<()> {
+    Limit::check_fixed("the arguments' size in bytes", arguments.encoded().len(), MAX_ARGUMENT_BYTES)?;
+    match Table::from_encoded(arguments.encoded()) {
+        Some(_) => Ok(()),
+        None => Err(Refusal::Invalid("the arguments are not a well-formed AMQP table: build them again".into())),
+    }
+}
+
+pub(super) fn check_exchange(arguments: &Table) -> Result<()> {
+    check_table(arguments)?;
+    Rule::Name.check(arguments, ALTERNATE_EXCHANGE)
+}
+
+pub(super) fn check_headers_binding(arguments: &Table) -> Result<()> {
+    Rule::OneOf(&["all", "any", "all-with-x", "any-with-x"]).check(arguments, "x-match")
+}
+
+pub(super) fn check_queue(arguments: &Table) -> Result<()> {
+    check_table(arguments)?;
+    QUEUE_RULES.iter().try_for_each(|(key, rule)| rule.check(arguments, key))?;
+    if arguments.get(DEAD_LETTER_KEY).is_some() && arguments.get(DEAD_LETTER_EXCHANGE).is_none() {
+        return Err(Refusal::Invalid(format!("argument {DEAD_LETTER_KEY} needs {DEAD_LETTER_EXCHANGE}: set both")));
+    }
+    Ok(())
+}
+
+/// The first setting in which a redeclaration differs, in words.
+pub(super) fn difference(setting: &str, old: impl Into<Value>, new: impl Into<Value>) -> Option<String> {
+    optional_difference(setting, Some(old.into()), Some(new.into()))
+}
+
+fn optional_difference(setting: &str, old: Option<Value>, new: Option<Value>) -> Option<String> {
+    let widen = |value: Value| value.as_integer().map_or(value, Value::I64);
+    let (old, new) = (old.map(widen), new.map(widen));
+    (old != new).then(|| format!("{setting} {}, not {}", describe(old.as_ref()), describe(new.as_ref())))
+}
+
+pub(super) fn exchange_difference(old: &Table, new: &Table) -> Option<String> {
+    optional_difference(ALTERNATE_EXCHANGE, old.get(ALTERNATE_EXCHANGE), new.get(ALTERNATE_EXCHANGE))
+}
+
+pub(super) fn queue_difference(old: &Table, new: &Table) -> Option<String> {
+    QUEUE_RULES.iter().find_map(|&(key, _)| {
+        let effective = |table: &Table| table.get(key).or_else(|| (key == QUEUE_TYPE).then(|| "classic".into()));
+        optional_difference(key, effective(old), effective(new))
+    })
+}
+
+/// A sentence for each argument of a queue that has no effect.
+pub(super) fn unenforced_on_queue(arguments: &Table) -> impl Iterator<Item = String> {
+    arguments.iter().filter_map(|(key, value)| match (key.as_str(), value.as_str()) {
+        (QUEUE_TYPE, Some(kind)) => unenforced_queue_type(kind),
+        _ => Some(unenforced(&key)),
+    })
+}
+
+pub(super) fn unenforced_queue_type(kind: &str) -> Option<String> {
+    (kind != "classic").then(|| format!("queue type {kind:?} is kept but not enforced (every queue acts as classic)"))
+}
+
+/// A sentence for each argument of an exchange that has no effect.
+#[expect(dead_code)]
+pub(super) fn unenforced_on_exchange(arguments: &Table) -> impl Iterator<Item = String> {
+    arguments.iter().filter(|(key, _)| key != ALTERNATE_EXCHANGE).map(|(key, _)| unenforced(&key))
+}
+
+fn unenforced(key: &str) -> String {
+    format!("argument {key:?} is kept but not enforced")
+}
