@@ -1,4 +1,6 @@
 //! The Ringway daemon, as a library. Clients need only `ringway-ipc`.
 
+#[cfg(feature = "cli")]
+pub mod cli;
 pub mod settings;
 pub mod topology;

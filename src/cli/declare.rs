@@ -1,0 +1,187 @@
+//! `declare`, `bind`, `unbind`, `delete` and `purge`.
+
+use super::Target;
+use super::output::{counted, print, warn};
+use super::values::{Field, table_of};
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use ringway_ipc::{Binding, DeleteIf, Error, Exchange, ExchangeType, Queue, Refusal};
+
+#[derive(Subcommand)]
+pub enum Declare {
+    /// Create an exchange, or check that it exists with these settings
+    #[command(after_help = "Example:\n  ringway declare exchange logs --type topic --alternate-exchange unrouted")]
+    Exchange {
+        /// At most 255 bytes
+        name: String,
+        /// How it routes: direct, topic, fanout or headers
+        #[arg(long = "type", value_name = "TYPE")]
+        kind: ExchangeType,
+        /// Send messages that match no binding to this exchange
+        #[arg(long, value_name = "EXCHANGE")]
+        alternate_exchange: Option<String>,
+        /// Take messages from other exchanges only
+        #[arg(long)]
+        internal: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Create a queue, or check that it exists with these settings
+    Queue {
+        /// At most 255 bytes
+        name: String,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Create a virtual host
+    Vhost {
+        /// At most 255 bytes
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Delete it once it has had, and lost, consumers (a queue) or bindings (an exchange)
+    #[arg(long)]
+    auto_delete: bool,
+    /// Declare it as not durable
+    #[arg(long)]
+    transient: bool,
+    /// An argument: KEY=TEXT, or KEY:=JSON for another type. May be repeated
+    #[arg(long = "arg", value_name = "K=V")]
+    arguments: Vec<Field>,
+}
+
+impl Declare {
+    pub fn run(self, target: &Target) -> Result<()> {
+        match self {
+            Declare::Exchange { name, kind, alternate_exchange, internal, options } => {
+                let Options { auto_delete, transient, arguments } = options;
+                let mut arguments = table_of(&arguments)?;
+                if let Some(alternate) = alternate_exchange {
+                    arguments.push("alternate-exchange", alternate)?;
+                }
+                let exchange = Exchange { name, kind, durable: !transient, auto_delete, internal, arguments };
+                target.connect()?.declare_exchange(exchange)?;
+            }
+            Declare::Queue { name, options: Options { auto_delete, transient, arguments } } => {
+                let queue = Queue { name, durable: !transient, auto_delete, arguments: table_of(&arguments)? };
+                target.connect()?.declare_queue(queue)?.iter().for_each(warn);
+            }
+            Declare::Vhost { name } => target.connect_to_root()?.declare_vhost(&name)?,
+        }
+        Ok(())
+    }
+}
+
+pub const BIND_EXAMPLES: &str = "Examples:
+  ringway bind logs errors '#.error'
+  ringway bind logs archive '#' --to-exchange
+  ringway bind amq.headers reports --arg x-match=any --arg format=pdf --arg pages:=12";
+
+#[derive(Args)]
+pub struct BindingArgs {
+    /// The exchange that messages come from
+    exchange: String,
+    /// The queue that they go to
+    destination: String,
+    /// The routing key, or a topic exchange's pattern
+    #[arg(default_value = "")]
+    key: String,
+    /// The destination is an exchange
+    #[arg(long)]
+    to_exchange: bool,
+    /// An argument, such as a header to match: KEY=TEXT, or KEY:=JSON for another type. May be repeated
+    #[arg(long = "arg", value_name = "K=V")]
+    arguments: Vec<Field>,
+}
+
+impl BindingArgs {
+    fn binding(&self) -> Result<Binding> {
+        let new = if self.to_exchange { Binding::to_exchange } else { Binding::to_queue };
+        Ok(new(&self.exchange, &self.destination, &self.key).with_arguments(table_of(&self.arguments)?))
+    }
+
+    pub fn bind(self, target: &Target) -> Result<()> {
+        Ok(target.connect()?.bind(self.binding()?)?)
+    }
+
+    pub fn unbind(self, target: &Target) -> Result<()> {
+        if !target.connect()?.unbind(self.binding()?)? {
+            warn("no binding has exactly this key and these arguments: see `ringway list bindings`");
+        }
+        Ok(())
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Delete {
+    /// Delete an exchange and its bindings
+    Exchange {
+        name: String,
+        /// Fail if anything is bound to it
+        #[arg(long)]
+        if_unused: bool,
+    },
+    /// Delete a queue, its bindings and its messages
+    Queue {
+        name: String,
+        /// Fail if it has consumers
+        #[arg(long)]
+        if_unused: bool,
+        /// Fail if it holds messages
+        #[arg(long)]
+        if_empty: bool,
+    },
+    /// Delete a virtual host and all that is in it
+    Vhost { name: String },
+}
+
+impl Delete {
+    /// Deleting what is absent succeeds, as in RabbitMQ. The warning is for the user who mistyped a name.
+    pub fn run(self, target: &Target) -> Result<()> {
+        let absent = |what: &str, name: &str| warn(format_args!("there is no {what} {name:?}, so nothing was deleted"));
+        match self {
+            Delete::Exchange { name, if_unused } => {
+                let connection = target.connect()?;
+                let existed = connection.exchanges()?.iter().any(|status| status.exchange.name == name);
+                connection.delete_exchange_if(&name, DeleteIf { unused: if_unused, empty: false })?;
+                if !existed {
+                    absent("exchange", &name);
+                }
+            }
+            Delete::Queue { name, if_unused, if_empty } => {
+                let connection = target.connect()?;
+                let existed = !matches!(connection.queue(&name), Err(Error::Refused(Refusal::NoSuchQueue(_))));
+                let messages = connection.delete_queue_if(&name, DeleteIf { unused: if_unused, empty: if_empty })?;
+                if existed {
+                    print(&format!("deleted queue {name:?} and {}", counted(messages, "message")))?;
+                } else {
+                    absent("queue", &name);
+                }
+            }
+            Delete::Vhost { name } => {
+                let connection = target.connect_to_root()?;
+                if connection.vhosts()?.contains(&name) {
+                    connection.delete_vhost(&name)?;
+                } else {
+                    absent("virtual host", &name);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Purge {
+    /// The queue. Messages that a consumer already holds stay
+    queue: String,
+}
+
+impl Purge {
+    pub fn run(self, target: &Target) -> Result<()> {
+        print(&format!("purged {}", counted(target.connect()?.purge(&self.queue)?, "message")))
+    }
+}

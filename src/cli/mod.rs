@@ -1,0 +1,135 @@
+//! The command line. Every command but `serve` is an ordinary client of the daemon.
+
+mod consume;
+mod declare;
+mod definitions;
+mod explain;
+mod json_line;
+mod list;
+mod output;
+mod publish;
+#[allow(dead_code)]
+mod values;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use ringway_ipc::Connection;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// A routing daemon over shared memory, with RabbitMQ's exchanges and bindings
+#[derive(Parser)]
+#[command(name = "ringway", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(flatten)]
+    target: Target,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "Examples:
+  ringway serve &
+  ringway declare exchange logs --type topic
+  ringway declare queue errors
+  ringway bind logs errors '#.error'
+  ringway publish logs db.error 'disk full'
+  ringway consume errors --drain";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create an exchange, a queue or a virtual host
+    #[command(subcommand)]
+    Declare(declare::Declare),
+    /// Bind a queue or an exchange to an exchange
+    #[command(after_help = declare::BIND_EXAMPLES)]
+    Bind(declare::BindingArgs),
+    /// Remove the binding that has exactly this key and these arguments
+    Unbind(declare::BindingArgs),
+    /// Delete an exchange, a queue or a virtual host
+    #[command(subcommand)]
+    Delete(declare::Delete),
+    /// Drop the messages that wait in a queue
+    Purge(declare::Purge),
+    /// Add what a RabbitMQ definitions file declares
+    Import(definitions::Import),
+    /// Print the definitions of every virtual host, as RabbitMQ's JSON
+    Export,
+    /// Show exchanges, queues, bindings, clients or virtual hosts
+    List(list::List),
+    /// Show the path that a message would take, or why it has none
+    Explain(explain::Explain),
+    /// Publish one message, or one for each line of JSON
+    Publish(publish::Publish),
+    /// Print a queue's messages
+    Consume(consume::Consume),
+}
+
+/// Which daemon a command is for, and which of its virtual hosts.
+#[derive(Args)]
+struct Target {
+    /// The daemon's socket [default: $RINGWAY_SOCKET, or else /tmp/ringway-UID/ringway.sock]
+    #[arg(long, global = true, value_name = "PATH", help_heading = "Connection")]
+    socket: Option<PathBuf>,
+    /// The virtual host
+    #[arg(long, global = true, value_name = "NAME", default_value = ROOT_VHOST, help_heading = "Connection")]
+    vhost: String,
+}
+
+const ROOT_VHOST: &str = "/";
+
+impl Target {
+    fn socket(&self) -> PathBuf {
+        self.socket.clone().unwrap_or_else(ringway_ipc::control::default_socket)
+    }
+
+    fn connect(&self) -> Result<Connection> {
+        self.connect_to(&self.vhost)
+    }
+
+    /// For commands that concern the whole daemon, and so work before `--vhost` exists.
+    fn connect_to_root(&self) -> Result<Connection> {
+        self.connect_to(ROOT_VHOST)
+    }
+
+    fn connect_to(&self, vhost: &str) -> Result<Connection> {
+        Ok(Connection::options().socket(self.socket()).vhost(vhost).open()?)
+    }
+}
+
+impl Command {
+    fn run(self, target: &Target) -> Result<()> {
+        match self {
+            Command::Declare(declare) => declare.run(target),
+            Command::Bind(binding) => binding.bind(target),
+            Command::Unbind(binding) => binding.unbind(target),
+            Command::Delete(delete) => delete.run(target),
+            Command::Purge(purge) => purge.run(target),
+            Command::Import(import) => import.run(target),
+            Command::Export => definitions::export(target),
+            Command::List(list) => list.run(target),
+            Command::Explain(explain) => explain.run(target),
+            Command::Publish(publish) => publish.run(target),
+            Command::Consume(consume) => consume.run(target),
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name. Bad usage exits with 2, and failure with 1.
+pub fn main() -> ExitCode {
+    let Cli { target, command } = Cli::parse();
+    match command.run(&target) {
+        Err(error) if !error.is::<output::ReaderGone>() => {
+            output::report("error", format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_of_every_command_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

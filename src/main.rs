@@ -1,0 +1,5 @@
+//! The `ringway` command.
+
+fn main() -> std::process::ExitCode {
+    ringway::cli::main()
+}
