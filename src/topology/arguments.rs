@@ -8,7 +8,7 @@ use ringway_ipc::{Limit, Refusal, Table, Value};
 pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 
 pub(super) const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
-const QUEUE_TYPE: &str = "x-queue-type";
+pub(super) const QUEUE_TYPE: &str = "x-queue-type";
 const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
 const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
 
@@ -139,7 +139,6 @@ pub(super) fn unenforced_queue_type(kind: &str) -> Option<String> {
 }
 
 /// A sentence for each argument of an exchange that has no effect.
-#[expect(dead_code)]
 pub(super) fn unenforced_on_exchange(arguments: &Table) -> impl Iterator<Item = String> {
     arguments.iter().filter(|(key, _)| key != ALTERNATE_EXCHANGE).map(|(key, _)| unenforced(&key))
 }

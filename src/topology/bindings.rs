@@ -14,7 +14,11 @@ static NO_EDGES: Edges = Edges::new();
 impl Topology {
     /// Adds a binding, unless it exists.
     pub fn bind(&mut self, vhost: VhostId, binding: Binding) -> Result<()> {
-        let edge = self.resolve(vhost, &binding)?;
+        self.ensure_binding(vhost, &binding)
+    }
+
+    pub(super) fn ensure_binding(&mut self, vhost: VhostId, binding: &Binding) -> Result<()> {
+        let edge = self.resolve(vhost, binding)?;
         let source = self.exchange_node(edge.source);
         if source.declared.kind == ExchangeType::Headers {
             arguments::check_headers_binding(&edge.arguments)?;

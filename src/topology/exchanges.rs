@@ -1,6 +1,6 @@
 //! Declaring and deleting exchanges.
 
-use super::arguments::{self, ALTERNATE_EXCHANGE, difference};
+use super::arguments::{self, difference};
 use super::bindings::Edges;
 use super::{Change, ExchangeId, Result, Topology, VhostId, check_not_reserved, check_same, clean_name};
 use ringway_ipc::{Exchange, Limit, Refusal};
@@ -100,12 +100,7 @@ impl Topology {
         }
     }
 
-    fn alternate_for(&self, _vhost: VhostId, exchange: &Exchange) -> Result<Option<Arc<str>>> {
-        let name = exchange.arguments.get(ALTERNATE_EXCHANGE).and_then(|name| name.as_str().map(Arc::<str>::from));
-        Ok(name.filter(|name| !name.is_empty()))
-    }
-
-    fn set_alternate(&mut self, id: ExchangeId, alternate: Option<Arc<str>>) {
+    pub(super) fn set_alternate(&mut self, id: ExchangeId, alternate: Option<Arc<str>>) {
         let node = self.exchange_node_mut(id);
         if node.alternate != alternate {
             node.alternate = alternate.clone();

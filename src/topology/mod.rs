@@ -3,9 +3,13 @@
 mod arguments;
 mod bindings;
 mod change;
+mod definitions;
 mod exchanges;
 pub mod json;
+mod policies;
 mod queues;
+#[cfg(test)]
+mod tests;
 mod vhosts;
 
 pub use arguments::MAX_ARGUMENT_BYTES;
@@ -15,6 +19,7 @@ use crate::settings::Limits;
 use ringway_ipc::{Limit, Refusal};
 use slab::Slab;
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 type Result<T> = std::result::Result<T, Refusal>;
 
@@ -28,11 +33,12 @@ pub const DEFAULT_VHOST: &str = "/";
 #[derive(Clone)]
 pub struct Topology {
     limits: Limits,
-    vhost_ids: std::collections::BTreeMap<String, VhostId>,
+    vhost_ids: BTreeMap<String, VhostId>,
     vhosts: Slab<vhosts::Vhost>,
     exchanges: Slab<exchanges::ExchangeNode>,
     queues: Slab<queues::QueueNode>,
     binding_count: usize,
+    records: definitions::Records,
     changes: Vec<Change>,
 }
 
@@ -46,6 +52,7 @@ impl Topology {
             exchanges: Slab::new(),
             queues: Slab::new(),
             binding_count: 0,
+            records: Default::default(),
             changes: Vec::new(),
         };
         topology.add_vhost(DEFAULT_VHOST);
@@ -56,16 +63,6 @@ impl Topology {
     pub fn take_changes(&mut self) -> Vec<Change> {
         std::mem::take(&mut self.changes)
     }
-
-    /// Adds what a definitions file declares: all of it, or nothing.
-    pub fn import(&mut self, _json: &str, _default_vhost: &str, _strict: bool) -> Result<ringway_ipc::ImportReport> {
-        todo!()
-    }
-
-    /// Every virtual host, as a definitions file.
-    pub fn export(&self) -> String {
-        todo!()
-    }
 }
 
 /// The name of an exchange or queue as it is stored: without line breaks.
@@ -75,8 +72,12 @@ fn clean_name(name: &str) -> Result<Cow<'_, str>> {
     Ok(if name.contains(LINE_BREAKS) { name.replace(LINE_BREAKS, "").into() } else { name.into() })
 }
 
+fn is_reserved(name: &str) -> bool {
+    name.starts_with("amq.")
+}
+
 fn check_not_reserved(name: &str) -> Result<()> {
-    if name.starts_with("amq.") {
+    if is_reserved(name) {
         return Err(Refusal::Reserved(format!("{name:?} is reserved: use a name that does not start with \"amq.\"")));
     }
     Ok(())

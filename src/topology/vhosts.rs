@@ -1,5 +1,6 @@
 //! Virtual hosts.
 
+use super::policies::Policy;
 use super::{DEFAULT_VHOST, ExchangeId, QueueId, Result, Topology, VhostId};
 use ringway_ipc::{Exchange, ExchangeType, Limit, Refusal};
 use std::collections::BTreeMap;
@@ -18,6 +19,8 @@ const PREDECLARED: [(&str, ExchangeType); 6] = [
 pub(super) struct Vhost {
     pub exchanges: BTreeMap<Arc<str>, ExchangeId>,
     pub queues: BTreeMap<Arc<str>, QueueId>,
+    /// Those that apply to exchanges, by name.
+    pub policies: BTreeMap<String, Arc<Policy>>,
 }
 
 impl Topology {
@@ -58,6 +61,7 @@ impl Topology {
             self.remove_exchanges(vec![exchange]);
         }
         self.vhosts.remove(id.0 as usize);
+        self.records.forget_vhost(name);
         Ok(())
     }
 

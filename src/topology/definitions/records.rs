@@ -1,0 +1,74 @@
+//! The entries that are stored as they came, so that an export has them.
+
+use super::file::Object;
+use std::collections::BTreeMap;
+
+/// The lists of a definitions file whose entries are kept as records.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Section {
+    Vhosts,
+    Users,
+    Permissions,
+    TopicPermissions,
+    Parameters,
+    GlobalParameters,
+    Policies,
+}
+
+impl Section {
+    pub fn name(self) -> &'static str {
+        match self {
+            Section::Vhosts => "vhosts",
+            Section::Users => "users",
+            Section::Permissions => "permissions",
+            Section::TopicPermissions => "topic_permissions",
+            Section::Parameters => "parameters",
+            Section::GlobalParameters => "global_parameters",
+            Section::Policies => "policies",
+        }
+    }
+}
+
+/// What tells one record from all others.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    section: Section,
+    vhost: Option<String>,
+    names: Vec<String>,
+}
+
+impl Key {
+    pub fn new(section: Section, vhost: Option<&str>, names: &[&str]) -> Key {
+        Key { section, vhost: vhost.map(String::from), names: names.iter().map(|&name| name.into()).collect() }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Records(BTreeMap<Key, Object>);
+
+impl Records {
+    pub(super) fn get(&self, key: &Key) -> Option<&Object> {
+        self.0.get(key)
+    }
+
+    /// Says whether this replaced a different record.
+    pub(super) fn insert(&mut self, key: Key, record: Object) -> bool {
+        let differs = self.get(&key).is_some_and(|old| *old != record);
+        self.0.insert(key, record);
+        differs
+    }
+
+    pub(super) fn section(&self, section: Section) -> impl Iterator<Item = &Object> {
+        self.0.iter().filter(move |(key, _)| key.section == section).map(|(_, record)| record)
+    }
+
+    /// A virtual host's name and whatever settings were imported for it.
+    pub(super) fn vhost(&self, name: &str) -> Object {
+        let record = self.get(&Key::new(Section::Vhosts, Some(name), &[])).cloned();
+        record.unwrap_or_else(|| Object::from_iter([("name".into(), name.into())]))
+    }
+
+    pub fn forget_vhost(&mut self, name: &str) {
+        self.0.retain(|key, _| key.vhost.as_deref() != Some(name));
+    }
+}
