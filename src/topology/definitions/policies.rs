@@ -13,8 +13,11 @@ impl Import<'_> {
     pub fn policy(&mut self, mut entry: Object) -> Result<()> {
         let vhost_name = self.fill_vhost(&mut entry)?;
         let (vhost, place) = self.enter_vhost(Some(&vhost_name))?;
+        let subject = format!("policy {:?}{place}", file::required(&entry, "name")?);
+        if !self.strip_mirroring(&mut entry, &subject) {
+            return Ok(());
+        }
         let (name, pattern) = (file::required(&entry, "name")?, file::required(&entry, "pattern")?);
-        let subject = format!("policy {name:?}{place}");
         let priority = entry.get("priority").map_or(Some(0), Json::as_i64);
         let priority = priority.ok_or_else(|| Refusal::Invalid("\"priority\" must be a whole number".into()))?;
         let definition = entry.get("definition").and_then(Json::as_object);
@@ -32,12 +35,7 @@ impl Import<'_> {
             }
         };
         for key in definition.keys().filter(|&key| key != ALTERNATE_EXCHANGE || policy.is_none()) {
-            let feature = match key {
-                _ if key.starts_with("ha-") => " (mirroring)",
-                _ if key.starts_with("federation-") => " (federation)",
-                _ => "",
-            };
-            self.warnings.add(&format!("policy key {key:?}{feature} is kept but not enforced"), subject.clone());
+            self.warnings.add(&format!("policy key {key:?} is kept but not enforced"), subject.clone());
         }
         self.draft.set_policy(vhost, name, policy)?;
         self.new_policies.insert(vhost);
@@ -45,14 +43,33 @@ impl Import<'_> {
         Ok(())
     }
 
+    /// RabbitMQ 4 refuses a whole file for one `ha-` key or one empty policy. Says whether any key is left.
+    fn strip_mirroring(&mut self, policy: &mut Object, subject: &str) -> bool {
+        let Some(Json::Object(definition)) = policy.get_mut("definition") else { return true };
+        if definition.keys().any(|key| key.starts_with("ha-")) {
+            self.warnings.add("skipped the mirroring keys (ha-*), which RabbitMQ 4 also lacks", subject.into());
+            definition.retain(|key, _| !key.starts_with("ha-"));
+        }
+        if definition.is_empty() {
+            self.warnings.add_line("skipped, as it has no keys left", subject.into());
+        }
+        !definition.is_empty()
+    }
+
     /// Warnings leave the value out, as its URIs may hold passwords.
     pub fn parameter(&mut self, mut entry: Object) -> Result<()> {
         let vhost = self.fill_vhost(&mut entry)?;
         let (_, place) = self.enter_vhost(Some(&vhost))?;
-        let (component, name) = (file::required(&entry, "component")?, file::required(&entry, "name")?);
-        let key = Key::new(Section::Parameters, Some(&vhost), &[component, name]);
+        let (component, name) = (file::required(&entry, "component")?.to_owned(), file::required(&entry, "name")?);
+        let key = Key::new(Section::Parameters, Some(&vhost), &[&component, name]);
         let subject = format!("parameter {name:?}{place}");
-        let problem = match component {
+        if component == "operator_policy"
+            && let Some(Json::Object(policy)) = entry.get_mut("value")
+            && !self.strip_mirroring(policy, &subject)
+        {
+            return Ok(());
+        }
+        let problem = match component.as_str() {
             "federation-upstream" | "federation-upstream-set" => "federation is kept but not run",
             "shovel" => "shovels are kept but not run",
             "operator_policy" => "operator policies are kept but not enforced",

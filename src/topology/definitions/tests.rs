@@ -51,7 +51,7 @@ fn a_refusal_names_the_place_the_entry_and_the_cause() {
         (r#"{"bindings": [{"source": "x"}]}"#, r#"bindings[0] "x": missing field `destination`"#),
         (r#"{"queues": [], "queues": []}"#, "duplicate field `queues`"),
         (r#"{"queues": {}}"#, r#""queues": invalid type: map"#),
-        (r#"{"policies": [{"name": "p", "pattern": "(", "definition": {}}]}"#, r#""p": the pattern "(""#),
+        (r#"{"policies": [{"name": "p", "pattern": "(", "definition": {"a": 1}}]}"#, r#""p": the pattern "(""#),
         ("[]", "not a definitions file"),
         (" \n", "it is empty"),
     ] {
@@ -157,9 +157,10 @@ fn an_export_keeps_everything_and_imports_to_itself() {
 }
 
 #[test]
-fn a_hash_that_rabbitmq_would_refuse_is_blanked() {
+fn a_hash_that_rabbitmq_would_refuse_is_left_out() {
     let md5 = "AAAAAAAAAAAAAAAAAAAAAAAAAAA=";
-    let users = json!([{"name": "a", "password_hash": "not base64"}, {"name": "b", "password_hash": md5}]);
+    let users = json!([{"name": "a", "password_hash": "not base64"}, {"name": "b", "password_hash": md5},
+{"name": "c", "password": "p", "password_hash": md5}]);
     let (topology, warnings) = imported(&json!({"users": users}));
     assert!(warnings[1].starts_with("unusable password hash") && warnings[1].ends_with(r#": user "a""#));
     assert_eq!(
@@ -167,8 +168,22 @@ fn a_hash_that_rabbitmq_would_refuse_is_blanked() {
         json!([
             {"name": "a", "password_hash": "", "tags": []},
             {"name": "b", "password_hash": md5, "hashing_algorithm": "rabbit_password_hashing_md5", "tags": []},
+            {"name": "c", "password": "p", "tags": []},
         ])
     );
+}
+
+#[test]
+fn mirroring_is_left_out_so_that_rabbitmq_4_loads_the_export() {
+    let only_mirroring = json!({"name": "b", "pattern": "", "definition": {"ha-mode": "all"}});
+    let (topology, warnings) = imported(&json!({
+        "policies": [{"name": "a", "pattern": "", "definition": {"ha-mode": "all", "expires": 1}}, only_mirroring],
+        "parameters": [{"component": "operator_policy", "name": "c", "value": only_mirroring}],
+    }));
+    assert!(warnings[0].contains("mirroring") && warnings[0].ends_with(r#"policy "a", policy "b", parameter "c""#));
+    let export = exported(&topology);
+    assert_eq!(export["policies"], json!([{"name": "a", "pattern": "", "definition": {"expires": 1}, "vhost": "/"}]));
+    assert_eq!(export["parameters"], json!([]));
 }
 
 #[test]

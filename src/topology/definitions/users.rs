@@ -23,6 +23,8 @@ impl Import<'_> {
         self.warnings.add(&format!("users {NOT_ENFORCED}"), subject.clone());
         if file::optional(&entry, "password")?.is_none() {
             self.check_password_hash(&mut entry, &subject)?;
+        } else if entry.shift_remove("password_hash").is_some() {
+            self.warnings.add("skipped the password hash, as RabbitMQ refuses one beside a password", subject.clone());
         }
         // RabbitMQ refuses a user without this field.
         entry.entry("tags").or_insert(Json::Array(Vec::new()));
