@@ -32,6 +32,7 @@ fn map(descriptors: &mut impl Iterator<Item = OwnedFd>, access: Access) -> Resul
 /// Maps the ingress ring of a reply.
 pub fn open_writer(descriptors: &mut impl Iterator<Item = OwnedFd>, lap_bytes: usize) -> Result<Writer> {
     let (frames, signals) = map(descriptors, Access::ReadWrite)?;
+    frames.prefault(lap_bytes);
     Ok(Writer::new(frames, signals, lap_bytes))
 }
 

@@ -24,6 +24,8 @@ use std::time::Duration;
 
 /// Long enough for any consumer that is making progress, short enough to expose a deadlock.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A ring starts this short, and grows to what the daemon allows once it has been found full.
+const FIRST_LAP_BYTES: usize = 64 << 10;
 /// Bounds the memory of a publisher that goes through short-lived exchanges.
 const MAX_KNOWN_EXCHANGES: usize = 4096;
 
@@ -46,6 +48,7 @@ pub struct Publisher {
     returns: Returns,
     waiter: Waiter,
     timeout: Duration,
+    max_lap_bytes: usize,
     router: u32,
     id: u64,
 }
@@ -55,7 +58,7 @@ impl Publisher {
         let (reply, descriptors) = session.call_for_descriptors(&Request::OpenPublisher)?;
         let Reply::Publisher { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
         let mut descriptors = descriptors.into_iter();
-        let (writer, returns) = inbox::open_writer(&mut descriptors, lap_bytes as usize)
+        let (writer, returns) = inbox::open_writer(&mut descriptors, FIRST_LAP_BYTES)
             .and_then(|writer| Ok((writer, Inbox::open(session.clone(), router, &mut descriptors, 0)?)))
             .inspect_err(|_| session.abandon(&reply))?;
         Ok(Publisher {
@@ -71,6 +74,7 @@ impl Publisher {
             returns: Returns::new(returns),
             waiter: Waiter::new(&session),
             timeout: DEFAULT_TIMEOUT,
+            max_lap_bytes: lap_bytes as usize,
             router,
             id,
             session,
@@ -231,6 +235,10 @@ impl Publisher {
             self.wake_router();
             if has_room {
                 return Ok(());
+            }
+            if self.writer.lap_bytes() < self.max_lap_bytes {
+                self.writer.set_lap_bytes(self.max_lap_bytes.min(2 * self.writer.lap_bytes()));
+                continue;
             }
             if !blocking {
                 if self.waiter.liveness_is_due() {

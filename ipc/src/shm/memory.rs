@@ -58,6 +58,12 @@ impl Region {
         Ok(Region::new(map, access))
     }
 
+    /// Maps a region for reading only, and closes the descriptor.
+    pub fn open_read_only(fd: OwnedFd) -> io::Result<Region> {
+        // SAFETY: The access is not `ReadWrite`.
+        unsafe { Region::open(fd, Access::ReadOnly) }
+    }
+
     fn new(map: MmapRaw, access: Access) -> Region {
         // A core dump would fill in every page that was never touched.
         let _ = map.advise(Advice::DontDump);
@@ -73,7 +79,9 @@ impl Region {
     /// Faults in the first `len` bytes now, so that the first messages do not. Best effort.
     pub fn prefault(&self, len: usize) {
         let advice = if self.writable_len > 0 { Advice::PopulateWrite } else { Advice::PopulateRead };
-        let _ = self.map.advise_range(advice, 0, len.min(self.size()));
+        if len > 0 {
+            let _ = self.map.advise_range(advice, 0, len.min(self.size()));
+        }
     }
 
     /// Bytes that the peer may be changing.
@@ -270,8 +278,7 @@ mod tests {
         assert!(rustix::io::pwrite(&fd, b"x", 0).is_err());
         assert!(MmapOptions::new().map_raw(&fd).is_err());
 
-        // SAFETY: The mapping is read-only.
-        let peer = unsafe { Region::open(fd, Access::ReadOnly) }.unwrap();
+        let peer = Region::open_read_only(fd).unwrap();
         region.store(8, 7, Ordering::Release);
         assert_eq!(peer.load_acquire(8), 7);
     }

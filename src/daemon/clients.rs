@@ -1,0 +1,192 @@
+//! What each connection holds, and giving it all back when the connection ends.
+
+use super::broker::{Broker, SLICE};
+use crate::queue::{Queue, RouteName};
+use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, MIN_LAP_BYTES, Origin, Outlet, Router};
+use crate::topology::QueueId;
+use foldhash::HashSet;
+use ringway_ipc::control::Reply;
+use ringway_ipc::shm::signals::Fence;
+use ringway_ipc::{Limit, Refusal};
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use tokio::sync::Notify;
+
+pub struct Client {
+    pub origin: Origin,
+    pub name: String,
+    pub vhost: String,
+    pub pid: Option<u32>,
+    /// Each with its router.
+    pub publishers: BTreeMap<HandleId, usize>,
+    pub consumers: BTreeMap<HandleId, QueueId>,
+    routes: HashSet<u32>,
+    fence: Fence,
+    evicted: Rc<Notify>,
+}
+
+/// A reply, and the descriptors that go with it.
+pub struct Answer {
+    pub reply: Reply,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Answer {
+        Answer { reply, descriptors: Vec::new() }
+    }
+}
+
+fn out_of_resources(error: std::io::Error) -> Refusal {
+    Refusal::Resources(format!("the daemon is out of resources: {error}; check its `ulimit -n` and vm.max_map_count"))
+}
+
+impl Broker {
+    pub fn connect(
+        &mut self,
+        vhost: &str,
+        name: String,
+        pid: Option<u32>,
+        membarrier: bool,
+        evicted: Rc<Notify>,
+    ) -> Result<(ClientId, Answer), Refusal> {
+        Limit::check("the number of clients", self.clients.len() + 1, self.limits.max_clients, "--max-clients")?;
+        let origin = Origin { vhost: self.topology.vhost_id(vhost)?, client: self.new_id() };
+        let descriptors = self.fleet.doorbells().map_err(out_of_resources)?;
+        let membarrier = membarrier && self.fleet.fence == Fence::Asymmetric;
+        let (publishers, consumers, routes) = Default::default();
+        let fence = Fence::asymmetric_if(membarrier);
+        let client = Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, routes, fence, evicted };
+        self.clients.insert(origin.client, client);
+        let reply = Reply::Opened {
+            max_message_bytes: self.limits.max_message_bytes as u64,
+            max_request_bytes: self.limits.max_request_bytes as u64,
+            membarrier,
+        };
+        Ok((origin.client, Answer { reply, descriptors }))
+    }
+
+    /// Routes what the client had committed, and requeues what it had not settled.
+    pub fn disconnect(&mut self, id: ClientId) {
+        self.flush(id);
+        let client = &self.clients[&id];
+        let routes = Vec::from_iter(client.routes.iter().copied());
+        let (publishers, consumers) = (client.publishers.clone(), client.consumers.clone());
+        publishers.into_keys().for_each(|publisher| self.close_publisher(id, publisher));
+        consumers.into_keys().for_each(|consumer| self.close_consumer(id, consumer, None));
+        self.drop_routes(id, routes);
+        self.clients.remove(&id);
+    }
+
+    /// Ends the connection of a client that wrote junk.
+    pub fn evict(&self, fault: &Fault) {
+        if let Some(client) = self.clients.get(&fault.client) {
+            tracing::warn!("dropping client {} ({:?}): {}", fault.client, client.name, fault.corrupt);
+            client.evicted.notify_one();
+        }
+    }
+
+    /// Returns once all that the client has committed is routed.
+    pub fn flush(&self, client: ClientId) {
+        for &router in BTreeSet::from_iter(self.clients[&client].publishers.values()) {
+            self.fleet.poll(router, Router::flush(client));
+        }
+    }
+
+    pub fn open_publisher(&mut self, client: ClientId) -> Result<Answer, Refusal> {
+        self.check_ring_count()?;
+        let (reader, ingress) = self.ring_sizes.ingress().map_err(out_of_resources)?;
+        let (writer, returned) = self.ring_sizes.returns().map_err(out_of_resources)?;
+        let (id, Client { origin, fence, .. }) = (self.new_id(), &self.clients[&client]);
+        let mut returns = Queue::new(self.budget.gauge());
+        returns.attach(Outlet::new(writer, *fence, client, id));
+        let inlet = Box::new(Inlet::new(reader, returns, *origin, *fence, id));
+
+        let router = (0..self.fleet.len()).min_by_key(|&router| self.publishers[router]).unwrap_or(0);
+        self.fleet.on(router, |router| router.add_publisher(inlet));
+        self.publishers[router] += 1;
+        self.client(client).publishers.insert(id, router);
+        let reply = Reply::Publisher { id, router: router as u32, lap_bytes: INGRESS_LAP_BYTES as u64 };
+        Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })
+    }
+
+    pub fn close_publisher(&mut self, client: ClientId, id: HandleId) {
+        let Some(router) = self.client(client).publishers.remove(&id) else { return };
+        self.publishers[router] -= 1;
+        let inlet = self.fleet.on(router, move |router| router.remove_publisher(id));
+        if let Some(rejected @ 1..) = inlet.map(|inlet| inlet.returns.rejected) {
+            tracing::warn!("{rejected} messages of client {client} ({:?}) were rejected", self.clients[&client].name);
+        }
+    }
+
+    pub fn open_consumer(&mut self, client: ClientId, queue: &str) -> Result<Answer, Refusal> {
+        let Client { origin, fence, .. } = self.clients[&client];
+        let queue = self.topology.queue_id(origin.vhost, queue)?;
+        self.check_ring_count()?;
+        let (writer, descriptors) = self.ring_sizes.delivery().map_err(out_of_resources)?;
+        let (id, router) = (self.new_id(), self.home(queue));
+        let outlet = Outlet::new(writer, fence, client, id);
+        self.fleet.on(router, move |router| router.add_consumer(queue, outlet));
+        self.consumers.entry(queue).or_default().insert(id, client);
+        self.client(client).consumers.insert(id, queue);
+        let reply = Reply::Consumer { id, router: router as u32, lap_bytes: MIN_LAP_BYTES as u64 };
+        Ok(Answer { reply, descriptors: descriptors.into() })
+    }
+
+    pub fn close_consumer(&mut self, client: ClientId, id: HandleId, unseen_from: Option<u64>) {
+        let Some(queue) = self.client(client).consumers.remove(&id) else { return };
+        self.fleet.on(self.home(queue), move |router| router.remove_consumer(queue, id, unseen_from));
+        let consumers = self.consumers.entry(queue).or_default();
+        consumers.remove(&id);
+        if consumers.is_empty() {
+            self.consumers.remove(&queue);
+            if self.topology.queue(queue).is_some_and(|queue| queue.auto_delete) {
+                self.remove_queue(queue);
+            }
+        }
+    }
+
+    pub fn prepare_route(&mut self, client: ClientId, exchange: String, key: String) -> Result<u32, Refusal> {
+        let origin = self.clients[&client].origin;
+        Limit::check_name(&exchange)?;
+        Limit::check_key(&key)?;
+        self.topology.check_publishable(origin.vhost, &exchange)?;
+        Limit::check("the number of prepared routes", self.routes.len() + 1, self.limits.max_routes, "--max-routes")?;
+        let id = self.routes.insert(()) as u32 + 1;
+        let name = Arc::new(RouteName { exchange, key });
+        self.fleet.on_each(|_| {
+            let name = name.clone();
+            move |router: &mut Router| router.set_route(id, Some((name, origin)))
+        });
+        self.client(client).routes.insert(id);
+        Ok(id)
+    }
+
+    /// The client's frames have been flushed, so none that is still to be routed has these ids.
+    pub fn drop_routes(&mut self, client: ClientId, mut ids: Vec<u32>) {
+        ids.retain(|id| self.client(client).routes.remove(id));
+        for slice in ids.chunks(SLICE) {
+            self.fleet.on_each(|_| {
+                let slice = slice.to_vec();
+                move |router: &mut Router| slice.into_iter().for_each(|id| router.set_route(id, None))
+            });
+        }
+        ids.into_iter().for_each(|id| self.routes.remove(id as usize - 1));
+    }
+
+    fn check_ring_count(&self) -> Result<(), Limit> {
+        let rings: usize = self.clients.values().map(|client| client.publishers.len() + client.consumers.len()).sum();
+        Limit::check("the number of publishers and consumers", rings + 1, self.limits.max_rings, "--max-rings")
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn client(&mut self, id: ClientId) -> &mut Client {
+        self.clients.get_mut(&id).expect("only a connection's own task names its client")
+    }
+}

@@ -1,0 +1,100 @@
+//! One client's socket. The connection lives exactly as long as the socket stays open.
+
+use super::broker::Broker;
+use super::clients::Answer;
+use crate::router::ClientId;
+use ringway_ipc::control::{self, Hello, Reply, Request};
+use ringway_ipc::{Error, Limit};
+use rkyv::util::AlignedVec;
+use std::cell::RefCell;
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::Notify;
+
+/// Until it has opened, a connection counts against no limit, so it may not take long over that.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_OPEN_BYTES: usize = 4096;
+/// A request's buffer grows by this much at a time, as its bytes really come.
+const READ_STEP_BYTES: usize = 1 << 20;
+
+pub async fn serve(mut stream: UnixStream, broker: Rc<RefCell<Broker>>) {
+    let evicted = Rc::new(Notify::new());
+    let mut client = None;
+    let outcome = tokio::select! {
+        outcome = converse(&mut stream, &broker, &evicted, &mut client) => outcome,
+        () = evicted.notified() => Ok(()),
+    };
+    match outcome {
+        Ok(()) | Err(Error::Io(_)) => {}
+        Err(error) => tracing::warn!("dropping a client: {error}"),
+    }
+    if let Some(client) = client {
+        broker.borrow_mut().disconnect(client);
+    }
+}
+
+async fn converse(
+    stream: &mut UnixStream,
+    broker: &RefCell<Broker>,
+    evicted: &Rc<Notify>,
+    client: &mut Option<ClientId>,
+) -> Result<(), Error> {
+    let opening = tokio::time::timeout(OPEN_TIMEOUT, greet(stream)).await;
+    let Request::Open { vhost, name, membarrier } = opening.map_err(io::Error::from)?? else {
+        return Err(Error::Protocol("its first request does not open the connection".into()));
+    };
+    let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0).map(|pid| pid as u32);
+    let opened = broker.borrow_mut().connect(&vhost, name, pid, membarrier, evicted.clone());
+    let (id, answer) = match opened {
+        Ok(opened) => opened,
+        Err(refusal) => return send(stream, Reply::Refused(refusal).into()).await,
+    };
+    *client = Some(id);
+    send(stream, answer).await?;
+    let max_request_bytes = broker.borrow().limits.max_request_bytes;
+    loop {
+        let request = receive(stream, max_request_bytes).await?;
+        let answer = broker.borrow_mut().handle(id, request);
+        send(stream, answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into())).await?;
+    }
+}
+
+async fn greet(stream: &mut UnixStream) -> Result<Request, Error> {
+    let mut theirs = Hello([0; 16]);
+    stream.read_exact(&mut theirs.0).await?;
+    // The client compares the two greetings, and tells its user what to do.
+    stream.write_all(&Hello::ours().0).await?;
+    if theirs != Hello::ours() {
+        return Err(Error::Protocol("it speaks another protocol, or another version of this one".into()));
+    }
+    receive(stream, MAX_OPEN_BYTES).await
+}
+
+async fn receive(stream: &mut UnixStream, max_bytes: usize) -> Result<Request, Error> {
+    let len = stream.read_u32_le().await? as usize;
+    Limit::check("its request's size in bytes", len, max_bytes, "--max-request-bytes")?;
+    let mut bytes = AlignedVec::<16>::with_capacity(len);
+    while bytes.len() < len {
+        let start = bytes.len();
+        bytes.resize(len.min(start + READ_STEP_BYTES), 0);
+        stream.read_exact(&mut bytes[start..]).await?;
+    }
+    control::decode(&bytes)
+}
+
+async fn send(stream: &mut UnixStream, Answer { reply, mut descriptors }: Answer) -> Result<(), Error> {
+    let bytes = control::encode(&reply)?;
+    drop(reply);
+    let len = (bytes.len() as u32).to_le_bytes();
+    let mut parts = &mut [IoSlice::new(&len), IoSlice::new(&bytes)][..];
+    while !parts.is_empty() {
+        let write = || control::send_with_descriptors(&*stream, parts, &descriptors);
+        let sent = stream.async_io(Interest::WRITABLE, write).await?;
+        IoSlice::advance_slices(&mut parts, sent);
+        descriptors.clear();
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Start-up, the control socket, and the connections on it.
+
+mod broker;
+mod clients;
+mod connection;
+mod cores;
+mod fleet;
+mod listener;
+mod reports;
+
+use crate::settings::{Limits, MAX_ROUTERS, Settings};
+use broker::Broker;
+use listener::Listener;
+use ringway_ipc::shm::frame::MAX_ROUTE_ID;
+use ringway_ipc::{ImportReport, Refusal};
+use std::cell::RefCell;
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+use tokio::sync::mpsc;
+
+/// After a failed `accept`, which mostly means that descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Why a daemon did not start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error("another daemon is already listening on {0:?}: stop it, or choose another socket with --socket")]
+    AlreadyRunning(PathBuf),
+    #[error("cannot listen on {socket:?}: {cause}")]
+    Socket { socket: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Setting(String),
+    #[error("cannot start the routers: {0}")]
+    Routers(#[from] io::Error),
+}
+
+/// A daemon whose routers are running. Dropping it stops them and removes its socket.
+pub struct Daemon {
+    listener: Listener,
+    broker: Broker,
+    faults: mpsc::UnboundedReceiver<crate::router::Fault>,
+}
+
+impl Daemon {
+    /// Takes the socket and starts the routers. Clients are answered once [`Daemon::serve`] runs.
+    pub fn bind(settings: Settings) -> Result<Daemon, StartError> {
+        check(&settings)?;
+        let listener = Listener::bind(&settings.socket, settings.socket_group)?;
+        let (report_fault, faults) = mpsc::unbounded_channel();
+        let fleet = fleet::Fleet::start(&settings, &report_fault)?;
+        Ok(Daemon { listener, broker: Broker::new(fleet, settings.limits), faults })
+    }
+
+    /// Adds what a RabbitMQ definitions file declares: all of it or, on an error, none.
+    pub fn import(&mut self, json: &str, default_vhost: &str, strict: bool) -> Result<ImportReport, Refusal> {
+        self.broker.change(|topology| topology.import(json, default_vhost, strict))
+    }
+
+    /// The core that each router is pinned to.
+    pub fn router_cores(&self) -> Vec<Option<usize>> {
+        self.broker.fleet.cores()
+    }
+
+    /// Answers clients until `shutdown` completes. It needs a tokio runtime with I/O and timers, and
+    /// blocks that thread while routers carry out a request.
+    pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> io::Result<()> {
+        let socket = self.listener.to_tokio()?;
+        let broker = Rc::new(RefCell::new(self.broker));
+        let accept = async {
+            loop {
+                tokio::select! {
+                    accepted = socket.accept() => match accepted {
+                        Ok((stream, _)) => drop(tokio::task::spawn_local(connection::serve(stream, broker.clone()))),
+                        Err(error) => {
+                            tracing::warn!("cannot accept a client: {error}");
+                            tokio::time::sleep(ACCEPT_PAUSE).await;
+                        }
+                    },
+                    Some(fault) = self.faults.recv() => broker.borrow().evict(&fault),
+                }
+            }
+        };
+        let run = async {
+            tokio::select! {
+                () = accept => {}
+                () = shutdown => {}
+            }
+        };
+        tokio::task::LocalSet::new().run_until(run).await;
+        Ok(())
+    }
+}
+
+fn check(settings: &Settings) -> Result<(), StartError> {
+    let limits = &settings.limits;
+    for (flag, value, range) in [
+        ("--routers", settings.routers, 1..=MAX_ROUTERS),
+        ("--max-message-bytes", limits.max_message_bytes, 1..=Limits::LARGEST_MESSAGE),
+        ("--max-request-bytes", limits.max_request_bytes, 4096..=Limits::LARGEST_MESSAGE),
+        ("--max-routes", limits.max_routes, 0..=MAX_ROUTE_ID as usize),
+        // A frame between routers must be able to list them all.
+        ("--max-queues", limits.max_queues, 0..=100_000_000),
+    ] {
+        if !range.contains(&value) {
+            let (least, most) = range.into_inner();
+            return Err(StartError::Setting(format!("{flag} is {value}, but must be from {least} to {most}")));
+        }
+    }
+    Ok(())
+}

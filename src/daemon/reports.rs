@@ -1,0 +1,85 @@
+//! Requests that only look.
+
+use super::broker::{Broker, SLICE};
+use crate::router::{ClientId, HandleId, Router};
+use crate::routing;
+use crate::topology::{QueueId, VhostId};
+use ringway_ipc::shm::frame::Metadata;
+use ringway_ipc::{ClientStatus, ExchangeStatus, Explanation, Limit, Properties, QueueStatus, Refusal, Table};
+use std::collections::BTreeSet;
+
+impl Broker {
+    pub fn list_exchanges(&self, vhost: VhostId) -> Vec<ExchangeStatus> {
+        let exchanges = Vec::from_iter(self.topology.exchanges(vhost));
+        let mut list = Vec::new();
+        for slice in exchanges.chunks(SLICE) {
+            let unroutable = self.fleet.on_each(|_| {
+                let ids = Vec::from_iter(slice.iter().map(|&(id, _)| id));
+                move |router: &mut Router| Vec::from_iter(ids.into_iter().map(|id| router.unroutable(id)))
+            });
+            list.extend(slice.iter().enumerate().map(|(index, &(id, exchange))| ExchangeStatus {
+                exchange: exchange.clone(),
+                bindings: self.topology.edges_from(id).len() as u64,
+                unroutable: unroutable.iter().map(|counts| counts[index]).sum(),
+            }));
+        }
+        list
+    }
+
+    pub fn list_queues(&self, vhost: VhostId, only: Option<&str>) -> Result<Vec<QueueStatus>, Refusal> {
+        let ids = match only {
+            Some(name) => vec![self.topology.queue_id(vhost, name)?],
+            None => self.topology.queues(vhost).map(|(id, _)| id).collect(),
+        };
+        let mut list = Vec::new();
+        for slice in ids.chunks(SLICE) {
+            let counts = self.fleet.on_each(|_| {
+                let ids = slice.to_vec();
+                move |router: &mut Router| Vec::from_iter(ids.into_iter().map(|id| router.counts(id)))
+            });
+            list.extend(slice.iter().enumerate().filter_map(|(index, &id)| {
+                let (queue, home) = (self.topology.queue(id)?.clone(), self.home(id));
+                Some(QueueStatus { queue, router: home as u32, counts: counts[home][index] })
+            }));
+        }
+        Ok(list)
+    }
+
+    pub fn list_clients(&self) -> Vec<ClientStatus> {
+        let blockages = self.blockages();
+        let status = |(&id, client): (&ClientId, &super::clients::Client)| ClientStatus {
+            id,
+            name: client.name.clone(),
+            pid: client.pid,
+            vhost: client.vhost.clone(),
+            publishers: client.publishers.len() as u64,
+            consuming: self.queue_names(client.consumers.values().copied()),
+            blocked_by: self.queue_names(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
+        };
+        self.clients.iter().map(status).collect()
+    }
+
+    pub fn why_blocked(&self, publisher: HandleId) -> Vec<String> {
+        self.queue_names(self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2))
+    }
+
+    pub fn explain(&self, vhost: VhostId, exchange: String, key: String, headers: Table) -> Result<Explanation, Refusal> {
+        Limit::check_name(&exchange)?;
+        Limit::check_key(&key)?;
+        let properties = Properties::with_headers(headers).encode().map_err(|error| Refusal::Invalid(error.to_string()))?;
+        let metadata = Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties: &properties };
+        let encoded = metadata.to_vec();
+        let trace =
+            self.fleet.on(0, move |router| router.tables().trace(vhost, Metadata::parse(&encoded).unwrap_or_default()));
+        Ok(routing::explain(&self.topology, &trace.map_err(|refusal| *refusal)?, metadata))
+    }
+
+    fn blockages(&self) -> Vec<(ClientId, HandleId, QueueId)> {
+        self.fleet.on_each(|_| |router: &mut Router| router.blockages()).concat()
+    }
+
+    fn queue_names(&self, ids: impl Iterator<Item = QueueId>) -> Vec<String> {
+        let names = ids.filter_map(|id| self.topology.queue(id)).map(|queue| queue.name.clone());
+        BTreeSet::from_iter(names).into_iter().collect()
+    }
+}

@@ -1,0 +1,107 @@
+//! The rings between routers.
+//!
+//! A message for another router's queues crosses once, already resolved: a `TARGETS` frame names
+//! the queues of the messages after it. A router drains its incoming links on every turn, whatever
+//! state its queues are in, so two routers never wait for each other.
+
+use super::Doorbell;
+use super::rings::RingSizes;
+use crate::topology::QueueId;
+use ringway_ipc::shm::frame::{Header, Run, kind};
+use ringway_ipc::shm::ring::{Reader, Writer};
+use ringway_ipc::shm::signals::Fence;
+use std::io;
+
+/// Creates a link to the router that `doorbell` wakes.
+pub fn link(sizes: &RingSizes, doorbell: Doorbell, fence: Fence) -> io::Result<(LinkOut, LinkIn)> {
+    let (writer, reader) = sizes.link()?;
+    Ok((LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new() }, LinkIn { reader, targets: Vec::new() }))
+}
+
+/// The sending end.
+pub struct LinkOut {
+    writer: Writer,
+    doorbell: Doorbell,
+    fence: Fence,
+    /// The targets that the other router has been told.
+    current: Vec<QueueId>,
+    /// The other router's share of the targets of the run in hand.
+    pub staged: Vec<QueueId>,
+}
+
+impl LinkOut {
+    fn targets_header(&self) -> Header {
+        Header::new(kind::TARGETS, 0, 0, 0, self.staged.len() * size_of::<u32>())
+    }
+
+    /// Whether `run` can go to the staged targets now.
+    pub fn reserve(&mut self, run: &Run<'_>) -> bool {
+        let bytes = self.targets_header().stride() + run.bytes();
+        bytes <= self.writer.room() || {
+            let has_room = self.writer.make_room(bytes, self.released());
+            self.writer.commit();
+            self.wake();
+            has_room
+        }
+    }
+
+    /// Sends `run` to the staged targets, after a successful [`LinkOut::reserve`].
+    pub fn send(&mut self, run: &Run<'_>) {
+        if self.staged != self.current {
+            let header = self.targets_header();
+            let (slots, _) = self.writer.claim(header).1.as_chunks_mut();
+            slots.iter_mut().zip(&self.staged).for_each(|(slot, queue)| *slot = queue.0.to_ne_bytes());
+            self.writer.append(header);
+            self.current.clone_from(&self.staged);
+        }
+        self.writer.append_run(run);
+    }
+
+    pub fn commit(&mut self) {
+        if self.writer.has_uncommitted() {
+            self.writer.commit();
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        self.fence.after_work();
+        if self.writer.signals().attention.0.reader_asleep.take() {
+            self.doorbell.ring();
+        }
+    }
+
+    /// The position after all that has been sent.
+    pub fn position(&self) -> u64 {
+        self.writer.position()
+    }
+
+    /// Whether all before `position` is in its queues.
+    pub fn has_delivered(&self, position: u64) -> bool {
+        self.released().wrapping_sub(position) as i64 >= 0
+    }
+
+    fn released(&self) -> u64 {
+        self.writer.released().expect("only routers write a link")
+    }
+}
+
+/// The receiving end.
+pub struct LinkIn {
+    pub reader: Reader,
+    pub targets: Vec<QueueId>,
+}
+
+impl LinkIn {
+    /// Acts on the next frame if it is no message.
+    pub fn obey(&mut self, header: Header, scratch: &mut Vec<u8>) {
+        if header.kind() == kind::WRAP {
+            return self.reader.wrap();
+        }
+        scratch.clear();
+        self.reader.frame(header).body().append_to(scratch);
+        self.targets.clear();
+        self.targets.extend(scratch.as_chunks().0.iter().map(|&bytes| QueueId(u32::from_ne_bytes(bytes))));
+        self.reader.advance(header.stride());
+    }
+}

@@ -1,0 +1,216 @@
+//! The hot loop: rings in, routing, queues, rings out.
+//!
+//! A [`Router`] is a value. Each [`Router::turn`] does a bounded amount of work and never waits, for
+//! a client or for another router. The control thread changes a router only by handing it a job,
+//! which runs between batches.
+
+mod doorbell;
+mod inlet;
+mod jobs;
+mod laps;
+mod link;
+mod mailbox;
+mod outlet;
+mod queues;
+mod rings;
+mod run;
+mod switch;
+
+pub use doorbell::{Doorbell, Porch};
+pub use inlet::{Inlet, Origin};
+pub use laps::MIN_LAP_BYTES;
+pub use mailbox::Mailbox;
+pub use outlet::Outlet;
+pub use queues::Slot;
+pub use rings::{INGRESS_LAP_BYTES, RingSizes};
+
+use crate::routing::Tables;
+use crate::settings::Limits;
+use link::LinkIn;
+use ringway_ipc::shm::ring::Corrupt;
+use ringway_ipc::shm::signals::{Fence, notice};
+use std::sync::Arc;
+use switch::Switch;
+use tokio::sync::mpsc::UnboundedSender;
+
+/// The most that one ring is served in one go: long enough to be one efficient copy, short enough
+/// to stay in the first-level cache while it fans out.
+const BATCH_BYTES: usize = 16 << 10;
+/// A publisher that has been silent for this many turns is no longer polled on every one.
+const TURNS_UNTIL_COLD: u32 = 4096;
+const COLD_VISITS_PER_TURN: usize = 2;
+
+/// Names a connection. Never reused.
+pub type ClientId = u64;
+/// Names a publisher or a consumer. Never reused.
+pub type HandleId = u64;
+
+/// A client wrote junk into a ring, and must be disconnected.
+#[derive(Debug)]
+pub struct Fault {
+    pub client: ClientId,
+    pub corrupt: Corrupt,
+}
+
+/// One thread's share of the publishers and queues, with its own copy of the tables.
+pub struct Router {
+    /// The first `hot` are polled on every turn.
+    #[allow(clippy::vec_box, reason = "they are large, and move between hot and cold")]
+    inlets: Vec<Box<Inlet>>,
+    hot: usize,
+    next_cold: usize,
+    links: Vec<LinkIn>,
+    switch: Switch,
+    mailbox: Arc<Mailbox>,
+    job: Option<mailbox::Job>,
+    faults: UnboundedSender<Fault>,
+    fence: Fence,
+    /// Set when a consumer lags, which may be because it shares this thread's core.
+    congested: bool,
+    paused: bool,
+    stopping: bool,
+}
+
+impl Router {
+    /// Makes one router for each of `mailboxes`, all linked to each other.
+    pub fn fleet(
+        mailboxes: &[Arc<Mailbox>],
+        limits: &Limits,
+        fence: Fence,
+        faults: &UnboundedSender<Fault>,
+    ) -> std::io::Result<Vec<Router>> {
+        let sizes = RingSizes::new(limits);
+        let mut incoming = Vec::from_iter(mailboxes.iter().map(|_| Vec::new()));
+        let mut outgoing = Vec::from_iter(mailboxes.iter().map(|_| Vec::from_iter(mailboxes.iter().map(|_| None))));
+        for (to, mailbox) in mailboxes.iter().enumerate() {
+            for from in (0..mailboxes.len()).filter(|&from| from != to) {
+                let (sender, receiver) = link::link(&sizes, mailbox.doorbell.clone(), fence)?;
+                outgoing[from][to] = Some(sender);
+                incoming[to].push(receiver);
+            }
+        }
+        let routers = mailboxes.iter().zip(incoming).zip(outgoing).map(|((mailbox, links), outgoing)| {
+            let laps = laps::Laps::new(limits.max_ring_bytes / mailboxes.len());
+            let queues = queues::Queues::new(outgoing, outlet::Context { laps, congested: false, faults: Vec::new() });
+            Router {
+                inlets: Vec::new(),
+                hot: 0,
+                next_cold: 0,
+                links,
+                switch: Switch::new(Tables::new(limits.max_topic_cache_bytes), queues, limits.max_message_bytes),
+                mailbox: mailbox.clone(),
+                job: None,
+                faults: faults.clone(),
+                fence,
+                congested: false,
+                paused: false,
+                stopping: false,
+            }
+        });
+        Ok(routers.collect())
+    }
+
+    /// Serves the busy rings and a few of the quiet ones. Returns whether there was any work.
+    #[inline]
+    pub fn turn(&mut self) -> bool {
+        self.turn_visiting(false)
+    }
+
+    /// With `all`, it serves every ring, so that no work means there is none anywhere.
+    #[inline(always)]
+    fn turn_visiting(&mut self, all: bool) -> bool {
+        let mut worked = false;
+        if !self.paused {
+            self.warm_up(if all { usize::MAX } else { COLD_VISITS_PER_TURN });
+            for index in (0..self.hot).rev() {
+                worked |= self.serve(index);
+            }
+        }
+        for link in &mut self.links {
+            worked |= link.reader.has_frame() && self.switch.drain_link(link) > 0;
+        }
+        worked |= self.switch.queues.drain_backlogs(all) > 0;
+        if self.job.is_some() || self.mailbox.has_job() {
+            worked |= self.work_on_job();
+        }
+        while let Some(fault) = self.switch.queues.context.faults.pop() {
+            // If the control thread is gone, so is the client's connection.
+            let _ = self.faults.send(fault);
+        }
+        worked
+    }
+
+    /// Looks at up to `visits` cold publishers, and makes those hot that have something to do.
+    #[inline(always)]
+    fn warm_up(&mut self, visits: usize) {
+        let cold = self.inlets.len() - self.hot;
+        if visits >= cold {
+            self.next_cold = self.hot;
+        }
+        for _ in 0..visits.min(cold) {
+            if !(self.hot..self.inlets.len()).contains(&self.next_cold) {
+                self.next_cold = self.hot;
+            }
+            let inlet = &mut self.inlets[self.next_cold];
+            let unblocked = inlet.owed && inlet.settle_up(&mut self.switch.queues);
+            if unblocked || inlet.has_frames() {
+                inlet.idle_turns = 0;
+                self.inlets.swap(self.next_cold, self.hot);
+                self.hot += 1;
+            }
+            self.next_cold += 1;
+        }
+    }
+
+    /// Serves one hot publisher.
+    #[inline(always)]
+    fn serve(&mut self, index: usize) -> bool {
+        let inlet = &mut *self.inlets[index];
+        if inlet.has_frames() {
+            inlet.idle_turns = 0;
+            return self.route_from(index);
+        }
+        let worked = inlet.owed && inlet.settle_up(&mut self.switch.queues);
+        inlet.idle_turns += 1;
+        if inlet.idle_turns > TURNS_UNTIL_COLD {
+            self.hot -= 1;
+            self.inlets.swap(index, self.hot);
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn route_from(&mut self, index: usize) -> bool {
+        let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
+        switch.queues.context.congested = false;
+        std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
+        let routed = switch.route_batch(inlet);
+        switch.queues.commit();
+        std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
+        if switch.queues.context.congested {
+            inlet.reader.signals().notify(notice::CONGESTED);
+            self.congested = true;
+        }
+        inlet.settle_up(&mut switch.queues);
+        routed.map(|bytes| bytes > 0).unwrap_or_else(|corrupt| {
+            inlet.corrupt = true;
+            switch.queues.context.faults.push(Fault { client: inlet.origin.client, corrupt });
+            true
+        })
+    }
+
+    #[inline(never)]
+    fn work_on_job(&mut self) -> bool {
+        let Some(mut job) = self.job.take().or_else(|| self.mailbox.take_job()) else { return false };
+        // A job sees every message that another router had routed before the job was given.
+        for link in &mut self.links {
+            let start = link.reader.position();
+            while link.reader.position().wrapping_sub(start) <= link.reader.capacity() as u64
+                && self.switch.drain_link(link) > 0
+            {}
+        }
+        let done = job(self);
+        self.job = (!done).then_some(job);
+        done
+    }
+}

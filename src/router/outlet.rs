@@ -1,0 +1,270 @@
+//! The router's end of a delivery ring.
+//!
+//! The ring itself is the record of what is unsettled: the consumer cannot write it, and if the
+//! consumer goes, the router reads the frames back. The consumer's released position is not trusted
+//! to lie on a frame boundary. The router notes boundaries of its own as it writes, reuses space
+//! only up to such a checkpoint, and starts every walk from one.
+
+use super::laps::{Lap, Laps};
+use super::{ClientId, Fault, HandleId};
+use crate::queue::{self, Backlog, Parcel, RouteName};
+use foldhash::HashMap;
+use ringway_ipc::shm::frame::{Run, flag, kind};
+use ringway_ipc::shm::ring::{Corrupt, Frame, Writer};
+use ringway_ipc::shm::signals::{Fence, notice};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// A lap has about this many checkpoints. Space comes back in steps of that size.
+const CHECKPOINTS_PER_LAP: usize = 8;
+
+/// What the outlets of one router share.
+pub struct Context {
+    pub laps: Laps,
+    /// Set when a consumer is found to lag, for the publisher that is being served to hear of.
+    pub congested: bool,
+    pub faults: Vec<Fault>,
+}
+
+/// A frame boundary, and the number of messages before it.
+#[derive(Clone, Copy)]
+struct Checkpoint {
+    position: u64,
+    taken: u64,
+}
+
+/// Whether position `a` comes before position `b`. Positions wrap.
+fn before(a: u64, b: u64) -> bool {
+    (a.wrapping_sub(b) as i64) < 0
+}
+
+pub struct Outlet {
+    writer: Writer,
+    taken: u64,
+    fence: Fence,
+    /// The route that the last frame came by. The consumer knows it.
+    last_route: Option<Arc<RouteName>>,
+    /// What the consumer takes each route id to mean.
+    routes: HashMap<u32, Arc<RouteName>>,
+    /// Earlier meanings that frames in the ring may still have: where each ended, its id, the name.
+    former_routes: VecDeque<(u64, u32, Arc<RouteName>)>,
+    /// The last checkpoint that the consumer is known to have passed, and those after it.
+    passed: Checkpoint,
+    ahead: VecDeque<Checkpoint>,
+    lap: Lap,
+    has_lagged: bool,
+    corrupt: bool,
+    pub client: ClientId,
+    pub id: HandleId,
+}
+
+impl Outlet {
+    pub fn new(writer: Writer, fence: Fence, client: ClientId, id: HandleId) -> Outlet {
+        Outlet {
+            passed: Checkpoint { position: writer.position(), taken: 0 },
+            writer,
+            taken: 0,
+            fence,
+            last_route: None,
+            routes: HashMap::default(),
+            former_routes: VecDeque::new(),
+            ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
+            lap: Lap::default(),
+            has_lagged: false,
+            corrupt: false,
+            client,
+            id,
+        }
+    }
+
+    /// Shows the consumer what has been offered.
+    #[inline(always)]
+    pub fn commit(&mut self) {
+        if self.writer.has_uncommitted() {
+            self.writer.commit();
+            self.wake();
+        }
+    }
+
+    #[inline(always)]
+    fn wake(&self) {
+        self.fence.after_work();
+        self.writer.signals().attention.0.reader_asleep.wake();
+    }
+
+    /// Asks the consumer to ring the doorbell when it next makes room.
+    pub fn set_router_asleep(&self, asleep: bool) {
+        self.writer.signals().writer_asleep.0.set(asleep);
+    }
+
+    /// Tells the consumer that nothing more will come, with `reason` as further notice bits.
+    pub fn close(&mut self, reason: u32, context: &mut Context) {
+        self.writer.commit();
+        self.writer.signals().notify(notice::CLOSED | reason);
+        self.wake();
+        context.laps.close(&mut self.lap);
+    }
+
+    /// Copies out the messages that are not settled. Those before `unseen_from` count as redelivered.
+    pub fn unsettled(&mut self, unseen_from: Option<u64>) -> Backlog {
+        self.writer.commit();
+        let released = self.catch_up().unwrap_or(self.passed.position);
+        let (mut backlog, mut metadata) = (Backlog::default(), Vec::new());
+        for (position, frame) in self.messages().filter(|&(position, _)| !before(position, released)) {
+            metadata.clear();
+            frame.metadata().append_to(&mut metadata);
+            let run = Run { header: frame.header, metadata: &metadata, bodies: frame.body(), count: 1 };
+            let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
+            let parcel = Parcel { run, route: self.route_at(position, frame.header.route()) };
+            backlog.push(&parcel, if seen { flag::REDELIVERED } else { 0 });
+        }
+        backlog
+    }
+
+    fn route_at(&self, position: u64, id: u32) -> Option<&Arc<RouteName>> {
+        let ended_earlier = self.former_routes.partition_point(|&(end, ..)| !before(position, end));
+        let former = self.former_routes.range(ended_earlier..).find(|&&(_, former_id, _)| former_id == id);
+        former.map(|(.., name)| name).or_else(|| self.routes.get(&id))
+    }
+
+    /// The messages from the last passed checkpoint on, with their positions. All are committed.
+    fn messages(&self) -> impl Iterator<Item = (u64, Frame<'_>)> {
+        let mut next = self.passed.position;
+        let frames = std::iter::from_fn(move || {
+            let position = Some(next).filter(|&position| position != self.writer.position())?;
+            let frame;
+            (frame, next) = self.writer.frame_at(position);
+            Some((position, frame))
+        });
+        frames.filter(|(_, frame)| frame.header.kind() == kind::MESSAGE)
+    }
+
+    fn checkpoint(&mut self) {
+        let position = self.writer.position();
+        if self.ahead.back().unwrap_or(&self.passed).position != position {
+            self.ahead.push_back(Checkpoint { position, taken: self.taken });
+        }
+    }
+
+    /// Reads the consumer's position, and drops what is needed only for frames before it.
+    fn catch_up(&mut self) -> Result<u64, Corrupt> {
+        let released = self.writer.released()?;
+        while let Some(&checkpoint) = self.ahead.front().filter(|next| !before(released, next.position)) {
+            self.passed = checkpoint;
+            self.ahead.pop_front();
+        }
+        while self.former_routes.front().is_some_and(|&(end, ..)| !before(self.passed.position, end)) {
+            self.former_routes.pop_front();
+        }
+        Ok(released)
+    }
+
+    /// Like `catch_up`, but reports a corrupt ring, once. Returns whether the ring is sound.
+    fn catch_up_or_report(&mut self, context: &mut Context) -> bool {
+        if !self.corrupt
+            && let Err(corrupt) = self.catch_up()
+        {
+            self.corrupt = true;
+            self.writer.restrict_room(0);
+            context.faults.push(Fault { client: self.client, corrupt });
+        }
+        !self.corrupt
+    }
+
+    /// Tries to get room for a frame of `stride` bytes.
+    #[inline(never)]
+    fn refill(&mut self, stride: usize, context: &mut Context) -> bool {
+        self.checkpoint();
+        if !self.catch_up_or_report(context) {
+            return false;
+        }
+        let position = self.writer.position();
+        let has_room = self.writer.make_room(stride, self.passed.position);
+        if self.writer.position() != position {
+            // It wrapped, which commits.
+            self.wake();
+        }
+        let lagging = self.ahead.len() > CHECKPOINTS_PER_LAP / 2;
+        if has_room && self.has_lagged || !has_room && !self.has_lagged {
+            self.has_lagged = true;
+            self.writer.set_lap_bytes(context.laps.share(&mut self.lap, stride));
+        }
+        if has_room {
+            self.writer.restrict_room(stride.max(self.writer.lap_bytes() / CHECKPOINTS_PER_LAP));
+            context.congested |= lagging;
+        }
+        has_room
+    }
+
+    /// Makes sure that the consumer knows what `id` means. Fails if there is no room to tell it.
+    #[inline(never)]
+    fn introduce(&mut self, id: u32, route: &Arc<RouteName>, context: &mut Context) -> bool {
+        if !self.routes.get(&id).is_some_and(|known| Arc::ptr_eq(known, route)) {
+            let names = route.with(&[]).to_vec();
+            let definition = Run::single(kind::ROUTE, id, 0, &names, [].as_slice().into());
+            if definition.bytes() > self.writer.room() && !self.refill(definition.bytes(), context) {
+                return false;
+            }
+            if let Some(former) = self.routes.insert(id, route.clone()) {
+                self.former_routes.push_back((self.writer.position(), id, former));
+            }
+            self.writer.append_run(&definition);
+        }
+        self.last_route = Some(route.clone());
+        true
+    }
+
+    #[inline(never)]
+    fn offer_in_parts(&mut self, run: &Run<'_>, context: &mut Context) -> usize {
+        let (stride, mut accepted) = (run.header.stride(), 0);
+        while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
+            let count = (self.writer.room() / stride).min(run.count - accepted);
+            self.writer.append_run(&run.part(accepted, count));
+            self.taken += count as u64;
+            accepted += count;
+        }
+        accepted
+    }
+}
+
+impl queue::Outlet for Outlet {
+    type Context = Context;
+
+    #[inline(always)]
+    fn offer(&mut self, parcel: &Parcel<'_>, context: &mut Context) -> usize {
+        if let Some(route) = parcel.route
+            && !self.last_route.as_ref().is_some_and(|last| Arc::ptr_eq(last, route))
+            && !self.introduce(parcel.run.header.route(), route, context)
+        {
+            return 0;
+        }
+        if parcel.run.bytes() > self.writer.room() {
+            return self.offer_in_parts(&parcel.run, context);
+        }
+        self.writer.append_run(&parcel.run);
+        self.taken += parcel.count() as u64;
+        parcel.count()
+    }
+
+    fn offer_within(&mut self, credit: u64, parcel: &Parcel<'_>, context: &mut Context) -> bool {
+        // With a checkpoint after each message, the passed one counts what is settled exactly.
+        self.checkpoint();
+        let has_credit = |outlet: &Outlet| outlet.taken - outlet.passed.taken < credit;
+        (has_credit(self) || self.catch_up_or_report(context) && has_credit(self)) && self.offer(parcel, context) == 1
+    }
+
+    fn taken_and_settled(&mut self) -> (u64, u64) {
+        self.commit();
+        let released = self.catch_up().unwrap_or(self.passed.position);
+        let since_checkpoint = self.messages().take_while(|&(position, _)| before(position, released)).count();
+        (self.taken, self.passed.taken + since_checkpoint as u64)
+    }
+}
+
+/// A consumer must not wait for a ring that nobody writes any more.
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.writer.signals().notify(notice::CLOSED);
+        self.wake();
+    }
+}

@@ -1,0 +1,79 @@
+//! A router on a thread of its own: turns while there is work, and sleep when there is none.
+
+use super::{Porch, Router};
+use ringway_ipc::WaitStrategy;
+use ringway_ipc::shm::backoff::{Backoff, Snooze};
+use ringway_ipc::shm::signals::{self, Sleeper};
+use std::time::Duration;
+
+/// A queue on another router rings no doorbell when it stops being full, so a router that holds
+/// back a publisher looks this often.
+const BLOCKED_TICK: Duration = Duration::from_millis(20);
+
+impl Router {
+    /// Runs until [`Router::stop`].
+    pub fn run(mut self, porch: &Porch, wait: WaitStrategy) {
+        let mut backoff = Backoff::new(wait);
+        while !self.stopping {
+            if self.turn() {
+                backoff.reset();
+                if std::mem::take(&mut self.congested) {
+                    backoff.give_way();
+                }
+            } else if backoff.snooze() == Snooze::Sleep && self.sleep(porch) {
+                backoff.reset();
+            }
+        }
+    }
+
+    /// Whether a job, a frame or a confirm is held up by a link. No doorbell says when that ends.
+    fn waits_for_a_router(&self) -> bool {
+        self.job.is_some()
+            || !self.paused
+                && !self.links.is_empty()
+                && self.inlets.iter().any(|inlet| inlet.has_frames() || inlet.awaits_links())
+    }
+
+    /// Returns whether it did any work.
+    #[inline(never)]
+    fn sleep(&mut self, porch: &Porch) -> bool {
+        if self.waits_for_a_router() {
+            // Routers are never long, and this one may share its core with the other.
+            std::thread::yield_now();
+            return self.turn_visiting(true);
+        }
+        let blocked = self.inlets.iter().any(|inlet| inlet.owed);
+        let fence = self.fence;
+        let mut asleep = Asleep { router: self, porch, worked: false };
+        signals::sleep(&mut asleep, fence, if blocked { BLOCKED_TICK } else { Duration::MAX });
+        asleep.worked
+    }
+}
+
+struct Asleep<'a> {
+    router: &'a mut Router,
+    porch: &'a Porch,
+    worked: bool,
+}
+
+impl Sleeper for Asleep<'_> {
+    fn set_flags(&mut self, raised: bool) {
+        self.router.inlets.iter_mut().for_each(|inlet| inlet.set_router_asleep(raised));
+        self.router.links.iter().for_each(|link| link.reader.signals().attention.0.reader_asleep.set(raised));
+        self.router.switch.queues.set_router_asleep(raised);
+    }
+
+    fn poll(&mut self) -> bool {
+        self.worked |= self.router.turn_visiting(true);
+        self.worked || self.router.waits_for_a_router()
+    }
+
+    fn block(&mut self, limit: Duration) -> bool {
+        let rung = self.porch.wait(limit);
+        if rung {
+            // The message goes first. Lowering every flag can wait.
+            self.poll();
+        }
+        rung
+    }
+}

@@ -1,0 +1,223 @@
+//! The data path: frames from a ring, through the tables, to queues.
+
+use super::BATCH_BYTES;
+use super::inlet::{Inlet, Origin, Returns};
+use super::link::LinkIn;
+use super::queues::Queues;
+use crate::queue::{Parcel, RouteName};
+use crate::routing::{self, Resolution, Tables};
+use crate::topology::{Change, ExchangeId, QueueId};
+use ringway_ipc::Refusal;
+use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::ring::{Corrupt, Reader};
+use std::sync::Arc;
+
+/// A prepared route, and where it led when the tables last changed.
+pub struct Route {
+    name: Arc<RouteName>,
+    owner: Origin,
+    epoch: u64,
+    exchange: ExchangeId,
+    queues: Vec<QueueId>,
+}
+
+pub struct Switch {
+    pub tables: Tables,
+    /// Counts changes to the tables, from 1.
+    epoch: u64,
+    routes: Vec<Option<Route>>,
+    /// For each exchange, the messages that reached no queue.
+    unroutable: Vec<u64>,
+    /// The private copy of the metadata in hand.
+    metadata: Vec<u8>,
+    max_message_bytes: usize,
+    pub queues: Queues,
+}
+
+impl Switch {
+    pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
+        let (routes, unroutable, metadata) = Default::default();
+        Switch { tables, epoch: 1, routes, unroutable, metadata, max_message_bytes, queues }
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        if let Change::AddExchange { id, .. } = *change {
+            self.unroutable.resize(self.unroutable.len().max(id.0 as usize + 1), 0);
+            self.unroutable[id.0 as usize] = 0;
+        }
+        self.tables.apply(change);
+        self.epoch += 1;
+    }
+
+    pub fn unroutable(&self, exchange: ExchangeId) -> u64 {
+        self.unroutable[exchange.0 as usize]
+    }
+
+    /// Defines a route id, or with `None` frees it.
+    pub fn set_route(&mut self, id: u32, route: Option<(Arc<RouteName>, Origin)>) {
+        self.routes.resize_with(self.routes.len().max(id as usize + 1), || None);
+        self.routes[id as usize] =
+            route.map(|(name, owner)| Route { name, owner, epoch: 0, exchange: ExchangeId(0), queues: Vec::new() });
+    }
+
+    /// Routes about [`BATCH_BYTES`] of a publisher's frames, at most. The caller then commits.
+    /// Returns the bytes routed.
+    #[inline]
+    pub fn route_batch(&mut self, inlet: &mut Inlet) -> Result<usize, Corrupt> {
+        let mut bytes = 0;
+        while bytes < BATCH_BYTES {
+            let Some(header) = inlet.reader.peek()? else { break };
+            if header.kind() == kind::WRAP {
+                inlet.reader.wrap();
+                if inlet.reader.position().wrapping_sub(inlet.released) > inlet.reader.capacity() as u64 {
+                    return Err(Corrupt("it wrote past the space that it was given"));
+                }
+                bytes += header.stride();
+                break;
+            }
+            if header.kind() != kind::MESSAGE
+                || header.flags() & !flag::MANDATORY != 0
+                || header.body_len() > self.max_message_bytes
+                || header.metadata_len() > MAX_METADATA_BYTES
+            {
+                return Err(Corrupt("a frame's kind, flags or size are not allowed"));
+            }
+            let count = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?;
+            if count == 0 {
+                break;
+            }
+            if self.queues.obstacles.is_empty() {
+                inlet.unobstructed += count as u64;
+            }
+            inlet.routed += count as u64;
+            inlet.reader.advance(count * header.stride());
+            bytes += count * header.stride();
+        }
+        Ok(bytes)
+    }
+
+    /// Routes the run that starts with `header`, and returns its length: 0 if a link has no room.
+    #[inline(always)]
+    fn route_run(
+        &mut self,
+        reader: &Reader,
+        header: Header,
+        origin: Origin,
+        routed: u64,
+        returns: &mut Returns,
+    ) -> Result<usize, Corrupt> {
+        let run = private_run(reader, header, &mut self.metadata);
+        let (route, resolution) = match header.route() {
+            0 => {
+                let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
+                (None, self.tables.resolve(origin.vhost, metadata))
+            }
+            id => {
+                let route = self.routes.get_mut(id as usize).and_then(Option::as_mut);
+                let route = route.filter(|route| route.owner.client == origin.client);
+                let route = route.ok_or(Corrupt("a frame has a route id that is not its connection's"))?;
+                let (name, resolution) = route.resolve(run.metadata, &mut self.tables, self.epoch);
+                (Some(name), resolution)
+            }
+        };
+        let parcel = Parcel { run, route };
+        let delivered = match resolution {
+            Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(&parcel, queues),
+            _ => divert(&parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
+        };
+        Ok(if delivered { run.count } else { 0 })
+    }
+
+    /// Delivers about [`BATCH_BYTES`] of what another router has sent, at most. Returns the bytes.
+    pub fn drain_link(&mut self, link: &mut LinkIn) -> usize {
+        let mut bytes = 0;
+        while bytes < BATCH_BYTES {
+            let Some(header) = link.reader.peek().expect("only routers write a link") else { break };
+            if header.kind() != kind::MESSAGE {
+                link.obey(header, &mut self.metadata);
+                bytes += header.stride();
+                continue;
+            }
+            let run = private_run(&link.reader, header, &mut self.metadata);
+            // A route is freed only after the links are drained of it.
+            let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
+            self.queues.deliver_here(&Parcel { run, route }, &link.targets);
+            let run_bytes = run.bytes();
+            link.reader.advance(run_bytes);
+            bytes += run_bytes;
+        }
+        if bytes > 0 {
+            self.queues.commit();
+            self.queues.obstacles.clear();
+            link.reader.release();
+        }
+        bytes
+    }
+}
+
+impl Route {
+    /// Without properties, only a change to the tables can change where a route leads.
+    #[inline(always)]
+    fn resolve<'a>(
+        &'a mut self,
+        properties: &[u8],
+        tables: &'a mut Tables,
+        epoch: u64,
+    ) -> (&'a Arc<RouteName>, Result<Resolution<'a>, Box<Refusal>>) {
+        if !properties.is_empty() {
+            return (&self.name, tables.resolve(self.owner.vhost, self.name.with(properties)));
+        }
+        if self.epoch != epoch {
+            match tables.resolve(self.owner.vhost, self.name.with(&[])) {
+                Ok(resolution) => {
+                    resolution.queues.clone_into(&mut self.queues);
+                    (self.exchange, self.epoch) = (resolution.exchange, epoch);
+                }
+                Err(refusal) => return (&self.name, Err(refusal)),
+            }
+        }
+        (&self.name, Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false }))
+    }
+}
+
+/// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.
+#[inline(always)]
+fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>) -> Run<'a> {
+    metadata.clear();
+    reader.frame(header).metadata().append_to(metadata);
+    reader.run(header, metadata, BATCH_BYTES)
+}
+
+/// Deals with messages that are refused, reach no queue or have a BCC header to lose.
+/// Returns false if a link has no room.
+#[inline(never)]
+fn divert(
+    parcel: &Parcel<'_>,
+    resolution: Result<Resolution<'_>, Box<Refusal>>,
+    queues: &mut Queues,
+    unroutable: &mut [u64],
+    returns: &mut Returns,
+    sequence: u64,
+) -> bool {
+    let (run, mut metadata) = (&parcel.run, parcel.metadata().unwrap_or_default());
+    let resolution = match resolution {
+        Ok(resolution) => resolution,
+        Err(refusal) => {
+            returns.post(run, metadata, sequence, &refusal, &mut queues.context);
+            return true;
+        }
+    };
+    let without_bcc = resolution.has_bcc.then(|| routing::without_bcc(metadata.properties));
+    metadata.properties = without_bcc.as_deref().unwrap_or(metadata.properties);
+    if resolution.queues.is_empty() {
+        unroutable[resolution.exchange.0 as usize] += run.count as u64;
+        if run.header.flags() & flag::MANDATORY != 0 {
+            returns.post(run, metadata, sequence, &Refusal::Unroutable, &mut queues.context);
+        }
+        return true;
+    }
+    // Having properties, the run is a single message.
+    let metadata = metadata.to_vec();
+    let run = Run::single(kind::MESSAGE, 0, run.header.flags(), &metadata, run.body(0));
+    queues.deliver(&Parcel { run, route: None }, resolution.queues)
+}
