@@ -3,10 +3,11 @@
 mod consume;
 mod declare;
 mod definitions;
+mod demo;
 mod explain;
 mod json_line;
 mod list;
-mod output;
+pub(crate) mod output;
 mod publish;
 #[allow(dead_code)]
 mod values;
@@ -62,6 +63,11 @@ enum Command {
     Publish(publish::Publish),
     /// Print a queue's messages
     Consume(consume::Consume),
+    /// Route a small example between real processes, and show this machine's speed
+    Demo,
+    /// Measure throughput or latency, on a private daemon
+    #[command(subcommand)]
+    Bench(crate::bench::Bench),
 }
 
 /// Which daemon a command is for, and which of its virtual hosts.
@@ -110,6 +116,8 @@ impl Command {
             Command::Explain(explain) => explain.run(target),
             Command::Publish(publish) => publish.run(target),
             Command::Consume(consume) => consume.run(target),
+            Command::Demo => demo::run(),
+            Command::Bench(bench) => bench.run(),
         }
     }
 }

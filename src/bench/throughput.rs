@@ -1,0 +1,142 @@
+//! One process publishes as fast as it can, and another checks every delivery.
+
+use super::payload::{self, Check, LAST, START};
+use super::traffic::{EXCHANGE, Traffic};
+use anyhow::{Context, Result, ensure};
+use ringway_ipc::{Connection, Consumer, Envelope, Publisher};
+use std::time::{Duration, Instant};
+
+/// The most that one consumer is read before the next gets its turn.
+const MESSAGES_PER_POLL: usize = 256;
+/// How long the consumer waits for a publisher that may have died.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What the publisher sends.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub traffic: Traffic,
+    pub size: usize,
+    pub batch: usize,
+    pub duration: Duration,
+}
+
+/// Picks each message's envelope and sequence word.
+trait Source {
+    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()>;
+    /// Sends a message with `flag` to every group of queues.
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()>;
+}
+
+#[inline(always)]
+pub fn send<'a>(publisher: &mut Publisher, to: impl Into<Envelope<'a>>, size: usize, word: u64) -> ringway_ipc::Result<()> {
+    let mut claim = publisher.claim(to, size)?;
+    payload::fill(claim.body(), word);
+    claim.commit();
+    Ok(())
+}
+
+struct OneRoute {
+    route: ringway_ipc::Route,
+    sent: u64,
+}
+
+impl Source for OneRoute {
+    #[inline(always)]
+    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
+        self.send_flag(publisher, size, 0)
+    }
+
+    #[inline(always)]
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
+        self.sent += 1;
+        send(publisher, &self.route, size, self.sent | flag)
+    }
+}
+
+struct RandomKeys {
+    samples: Vec<super::traffic::Sample>,
+    /// For each group.
+    sent: Vec<u64>,
+    random: fastrand::Rng,
+}
+
+impl RandomKeys {
+    #[inline(always)]
+    fn send_sample(&mut self, publisher: &mut Publisher, size: usize, index: usize, flag: u64) -> ringway_ipc::Result<()> {
+        let sample = &self.samples[index];
+        self.sent[sample.group] += 1;
+        let envelope = Envelope::new(EXCHANGE, &sample.key).encoded_properties(&sample.encoded_properties);
+        send(publisher, envelope, size, self.sent[sample.group] | flag)
+    }
+}
+
+impl Source for RandomKeys {
+    #[inline(always)]
+    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
+        let index = self.random.usize(..self.samples.len());
+        self.send_sample(publisher, size, index, 0)
+    }
+
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
+        // The first samples are one for each group.
+        (0..self.sent.len()).try_for_each(|index| self.send_sample(publisher, size, index, flag))
+    }
+}
+
+impl Load {
+    /// Gets ready, calls `ready`, and publishes until the time is up.
+    pub fn publish(&self, connection: &Connection, ready: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut publisher = connection.publisher()?;
+        if self.traffic.exchange.is_none() {
+            let source = OneRoute { route: connection.prepare(EXCHANGE, "")?, sent: 0 };
+            ready()?;
+            return self.publish_from(source, &mut publisher);
+        }
+        let (samples, sent) = (self.traffic.samples()?, vec![0; self.traffic.groups()]);
+        ready()?;
+        self.publish_from(RandomKeys { samples, sent, random: fastrand::Rng::with_seed(1) }, &mut publisher)
+    }
+
+    #[inline(never)]
+    fn publish_from(&self, mut source: impl Source, publisher: &mut Publisher) -> Result<()> {
+        let Load { size, batch, .. } = *self;
+        let between_clock_reads = ((1 << 20) / size).clamp(1, 4096).div_ceil(batch);
+        for (duration, flag) in [(payload::warm_up(self.duration), START), (self.duration, LAST)] {
+            let until = Instant::now() + duration;
+            while Instant::now() < until {
+                if batch == 1 {
+                    for _ in 0..between_clock_reads {
+                        source.send(publisher, size)?;
+                    }
+                    continue;
+                }
+                for _ in 0..between_clock_reads {
+                    let mut batching = publisher.batch();
+                    for _ in 0..batch {
+                        source.send(&mut batching, size)?;
+                    }
+                }
+            }
+            source.send_flag(publisher, size, flag)?;
+        }
+        Ok(publisher.wait_for_confirms()?)
+    }
+}
+
+/// Receives until every queue has had its last message. Returns deliveries a second.
+#[inline(never)]
+pub fn consume(consumers: &mut [Consumer]) -> Result<f64> {
+    let mut checks = vec![Check::default(); consumers.len()];
+    loop {
+        let mut received = 0;
+        for (consumer, check) in consumers.iter_mut().zip(&mut checks) {
+            received += consumer.try_recv_many(MESSAGES_PER_POLL, |message| check.message(message.body()))?;
+        }
+        if received == 0 {
+            if checks.iter().all(Check::done) {
+                return payload::rate(&checks).context("a queue missed the start of the run");
+            }
+            ensure!(ringway_ipc::wait_any(consumers, PATIENCE)?.is_some(), "the publisher stopped early");
+        }
+    }
+}
