@@ -1,6 +1,14 @@
 //! The Ringway daemon, as a library. Clients need only `ringway-ipc`.
+//!
+//! Dependencies point one way: front ends, `daemon`, `router`, then `routing` and `queue`, then `topology`.
 
 #[cfg(feature = "cli")]
+mod bench;
+#[cfg(feature = "cli")]
 pub mod cli;
+pub mod daemon;
+mod queue;
+mod router;
+pub mod routing;
 pub mod settings;
 pub mod topology;
