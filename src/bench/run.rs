@@ -96,7 +96,8 @@ pub enum Role {
 
 /// The allowed cores, highest first.
 fn allowed_cores() -> Result<Vec<usize>> {
-    let cores = core_affinity::get_core_ids().filter(|cores| !cores.is_empty()).context("cannot list the allowed cores")?;
+    let cores =
+        core_affinity::get_core_ids().filter(|cores| !cores.is_empty()).context("cannot list the allowed cores")?;
     Ok(cores.iter().rev().map(|core| core.id).collect())
 }
 
@@ -140,9 +141,8 @@ pub fn play(socket: &Path, role: Role) -> Result<()> {
     let (connection, ready) = (connect(socket)?, || output::print("ready\n"));
     let outcome = match role {
         Role::Publish(options) => pin(options.cores[0]).and_then(|()| options.load().publish(&connection, ready)),
-        Role::Echo { size } => {
-            Player::new(&connection, QUEUES[1], QUEUES[0], size).and_then(|mut player| ready().and_then(|()| player.pong()))
-        }
+        Role::Echo { size } => Player::new(&connection, QUEUES[1], QUEUES[0], size)
+            .and_then(|mut player| ready().and_then(|()| player.pong())),
     };
     // If the daemon is gone, so is whoever wanted the result.
     outcome.or_else(|error| match error.downcast_ref() {
@@ -155,7 +155,12 @@ impl Throughput {
     fn load(&self) -> Load {
         let exchange = self.exchange.as_deref().and_then(|name| name.parse::<ExchangeType>().ok());
         let traffic = Traffic { exchange, bindings: self.bindings, keys: self.keys, fanout: self.fanout };
-        Load { traffic, size: self.common.size, batch: self.batch, duration: Duration::from_secs_f64(self.common.seconds) }
+        Load {
+            traffic,
+            size: self.common.size,
+            batch: self.batch,
+            duration: Duration::from_secs_f64(self.common.seconds),
+        }
     }
 
     fn choose_cores(&self) -> Result<Vec<usize>> {
@@ -168,7 +173,10 @@ impl Throughput {
             });
         }
         let valid = self.cores.len() == 3 && self.cores.iter().all(|core| allowed.contains(core));
-        ensure!(valid, "--cores takes three of the allowed cores {allowed:?}: the publisher's, the consumer's and the router's");
+        ensure!(
+            valid,
+            "--cores takes three of the allowed cores {allowed:?}: the publisher's, the consumer's and the router's"
+        );
         Ok(self.cores.clone())
     }
 
@@ -183,10 +191,12 @@ impl Throughput {
         let daemon = PrivateDaemon::start(Some(router_core))?;
         let (connection, traffic) = (connect(&daemon.socket)?, options.load().traffic);
         traffic.declare(&connection)?;
-        let mut consumers = ringway_ipc::Result::<Vec<_>>::from_iter(traffic.queues().iter().map(|queue| connection.consume(queue)))?;
+        let mut consumers =
+            ringway_ipc::Result::<Vec<_>>::from_iter(traffic.queues().iter().map(|queue| connection.consume(queue)))?;
         let before = probe(crossing);
         publisher = start_peer(&daemon, &Role::Publish(options.clone()))?;
-        let rate = on_core(Some(consumer_core), || publisher.read_line().and_then(|_| throughput::consume(&mut consumers)))?;
+        let rate =
+            on_core(Some(consumer_core), || publisher.read_line().and_then(|_| throughput::consume(&mut consumers)))?;
         let after = probe(crossing);
         publisher.finish()?;
 
@@ -236,8 +246,15 @@ pub struct Figures {
 }
 
 impl Figures {
-    fn new(summary: String, results: Value, options: &impl Serialize, placement: Option<(Placement, Placement)>) -> Result<Figures> {
-        let both = |figure: fn(Placement) -> f64| [placement.map(|p| figure(p.0).round()), placement.map(|p| figure(p.1).round())];
+    fn new(
+        summary: String,
+        results: Value,
+        options: &impl Serialize,
+        placement: Option<(Placement, Placement)>,
+    ) -> Result<Figures> {
+        let both = |figure: fn(Placement) -> f64| {
+            [placement.map(|p| figure(p.0).round()), placement.map(|p| figure(p.1).round())]
+        };
         let mut fields: Map<String, Value> = serde_json::from_value(results)?;
         fields.insert("floor_line_ns".into(), json!(both(|placement| placement.line_ns)));
         fields.insert("floor_block_ns".into(), json!(both(|placement| placement.block_ns)));
@@ -251,7 +268,10 @@ impl Figures {
             return output::print_json(&self.fields.into());
         }
         let floor = self.placement.map_or("everything ran on one core".into(), |(before, after)| {
-            format!("a bare cache line crossed the cores in {:.0} ns before and {:.0} ns after", before.line_ns, after.line_ns)
+            format!(
+                "a bare cache line crossed the cores in {:.0} ns before and {:.0} ns after",
+                before.line_ns, after.line_ns
+            )
         });
         output::print(&format!("{}\n{floor}\n", self.summary))
     }

@@ -28,7 +28,12 @@ trait Source {
 }
 
 #[inline(always)]
-pub fn send<'a>(publisher: &mut Publisher, to: impl Into<Envelope<'a>>, size: usize, word: u64) -> ringway_ipc::Result<()> {
+pub fn send<'a>(
+    publisher: &mut Publisher,
+    to: impl Into<Envelope<'a>>,
+    size: usize,
+    word: u64,
+) -> ringway_ipc::Result<()> {
     let mut claim = publisher.claim(to, size)?;
     payload::fill(claim.body(), word);
     claim.commit();
@@ -62,7 +67,13 @@ struct RandomKeys {
 
 impl RandomKeys {
     #[inline(always)]
-    fn send_sample(&mut self, publisher: &mut Publisher, size: usize, index: usize, flag: u64) -> ringway_ipc::Result<()> {
+    fn send_sample(
+        &mut self,
+        publisher: &mut Publisher,
+        size: usize,
+        index: usize,
+        flag: u64,
+    ) -> ringway_ipc::Result<()> {
         let sample = &self.samples[index];
         self.sent[sample.group] += 1;
         let envelope = Envelope::new(EXCHANGE, &sample.key).encoded_properties(&sample.encoded_properties);

@@ -100,7 +100,8 @@ impl Traffic {
     pub fn samples(&self) -> Result<Vec<Sample>> {
         let (mut random, mut seen, mut samples) = (fastrand::Rng::with_seed(0), HashSet::default(), Vec::new());
         for attempt in 0..self.keys.saturating_mul(20).max(self.groups()) {
-            let index = if attempt < self.groups() { attempt * BINDINGS_PER_SYMBOL } else { random.usize(..self.bindings) };
+            let index =
+                if attempt < self.groups() { attempt * BINDINGS_PER_SYMBOL } else { random.usize(..self.bindings) };
             let ((fixed, shape), mut fields) = (self.binding(index), fields(index, &mut random));
             for ((field, fixed), rule) in fields.iter_mut().zip(fixed).zip(shape) {
                 if *rule == b'=' {
@@ -108,11 +109,17 @@ impl Traffic {
                 }
             }
             let (key, properties) = match self.kind() {
-                ExchangeType::Headers => (String::new(), Properties::with_headers(headers(&fields, b"=====")?).encode()?),
+                ExchangeType::Headers => {
+                    (String::new(), Properties::with_headers(headers(&fields, b"=====")?).encode()?)
+                }
                 _ => (fields.join("."), Vec::new()),
             };
             if seen.insert((key.clone(), properties.clone())) {
-                samples.push(Sample { key: key.into(), encoded_properties: properties.into(), group: self.group(index) });
+                samples.push(Sample {
+                    key: key.into(),
+                    encoded_properties: properties.into(),
+                    group: self.group(index),
+                });
             }
             if samples.len() >= self.keys.max(self.groups()) {
                 break;

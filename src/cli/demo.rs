@@ -10,7 +10,8 @@ use std::ffi::OsStr;
 /// Queue and pattern.
 const BINDINGS: [(&str, &str); 3] = [("europe", "eu.#"), ("payments", "*.payment.*"), ("failures", "#.failed")];
 const CATCH_ALL: &str = "unmatched";
-const KEYS: [&str; 5] = ["eu.order.created", "eu.payment.failed", "us.payment.settled", "us.login.failed", "asia.order.created"];
+const KEYS: [&str; 5] =
+    ["eu.order.created", "eu.payment.failed", "us.payment.settled", "us.login.failed", "asia.order.created"];
 
 pub fn run() -> Result<()> {
     print(&route_the_example()?)?;

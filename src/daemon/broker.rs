@@ -62,12 +62,16 @@ impl Broker {
             Request::Open { .. } => Err(Refusal::Invalid("the connection is already open".into())),
             Request::DeclareVhost(name) => self.change(|topology| topology.declare_vhost(&name)).map(done),
             Request::DeleteVhost(name) => self.delete_vhost(&name).map(done),
-            Request::DeclareExchange(exchange) => self.change(|topology| topology.declare_exchange(vhost, exchange)).map(done),
+            Request::DeclareExchange(exchange) => {
+                self.change(|topology| topology.declare_exchange(vhost, exchange)).map(done)
+            }
             Request::DeleteExchange(name, only_if) => {
                 self.change(|topology| topology.delete_exchange(vhost, &name, only_if.unused)).map(done)
             }
             Request::CheckExchange(name) => self.topology.check_publishable(vhost, &name).map(done),
-            Request::DeclareQueue(queue) => self.change(|topology| topology.declare_queue(vhost, queue)).map(Reply::Names),
+            Request::DeclareQueue(queue) => {
+                self.change(|topology| topology.declare_queue(vhost, queue)).map(Reply::Names)
+            }
             Request::DeleteQueue(name, only_if) => self.delete_queue(vhost, &name, only_if).map(Reply::Count),
             Request::Purge(name) => self.purge(vhost, &name).map(Reply::Count),
             Request::Bind(binding) => self.change(|topology| topology.bind(vhost, binding)).map(done),
@@ -84,16 +88,24 @@ impl Broker {
             Request::ListQueues(name) => self.list_queues(vhost, name.as_deref()).map(Reply::Queues),
             Request::ListBindings => Ok(Reply::Bindings(self.topology.bindings(vhost))),
             Request::ListClients => Ok(Reply::Clients(self.list_clients())),
-            Request::Explain { exchange, key, headers } => self.explain(vhost, exchange, key, headers).map(Reply::Explained),
+            Request::Explain { exchange, key, headers } => {
+                self.explain(vhost, exchange, key, headers).map(Reply::Explained)
+            }
             Request::PrepareRoute { exchange, key, dropped } => {
                 self.drop_routes(client, dropped);
                 self.prepare_route(client, exchange, key).map(Reply::Route)
             }
             Request::OpenPublisher => return self.open_publisher(client),
-            Request::ClosePublisher(id) => { self.close_publisher(client, id); Ok(Reply::Done) }
+            Request::ClosePublisher(id) => {
+                self.close_publisher(client, id);
+                Ok(Reply::Done)
+            }
             Request::WhyBlocked(id) => Ok(Reply::Names(self.why_blocked(id))),
             Request::OpenConsumer(queue) => return self.open_consumer(client, &queue),
-            Request::CloseConsumer { id, unseen_from } => { self.close_consumer(client, id, unseen_from); Ok(Reply::Done) }
+            Request::CloseConsumer { id, unseen_from } => {
+                self.close_consumer(client, id, unseen_from);
+                Ok(Reply::Done)
+            }
         };
         reply.map(Answer::from)
     }
@@ -134,10 +146,11 @@ impl Broker {
     fn open_queues(&self, queues: &[QueueId]) {
         let gauges = Vec::from_iter(queues.iter().map(|_| self.budget.gauge()));
         self.fleet.on_each(|index| {
-            let slots = Vec::from_iter(queues.iter().zip(gauges.iter().cloned()).map(|(&id, gauge)| match self.home(id) {
-                home if home == index => (id, Slot::here(Queue::new(gauge))),
-                home => (id, Slot::Elsewhere { router: home, gauge }),
-            }));
+            let slots =
+                Vec::from_iter(queues.iter().zip(gauges.iter().cloned()).map(|(&id, gauge)| match self.home(id) {
+                    home if home == index => (id, Slot::here(Queue::new(gauge))),
+                    home => (id, Slot::Elsewhere { router: home, gauge }),
+                }));
             move |router: &mut Router| slots.into_iter().for_each(|(id, slot)| router.add_queue(id, slot))
         });
     }
@@ -176,7 +189,9 @@ impl Broker {
         self.fleet.on_each(|_| |router: &mut Router| router.set_paused(true));
         let outcome = match self.fleet.on(self.home(id), move |router| router.counts(id)).messages() {
             0 => Ok(self.remove_queue(id)),
-            held => Err(Refusal::Conflict(format!("queue {name:?} holds {held} messages: consume them, or delete it regardless"))),
+            held => Err(Refusal::Conflict(format!(
+                "queue {name:?} holds {held} messages: consume them, or delete it regardless"
+            ))),
         };
         self.fleet.on_each(|_| |router: &mut Router| router.set_paused(false));
         outcome

@@ -28,7 +28,9 @@ pub fn choose(cores: &Cores, routers: usize) -> Result<Vec<Option<Seat>>, StartE
         }
         Cores::Listed(listed) => {
             if let Some(core) = listed.iter().find(|core| !allowed.contains(core)) {
-                return Err(StartError::Setting(format!("--cores names core {core}, but this process may use only {allowed:?}")));
+                return Err(StartError::Setting(format!(
+                    "--cores names core {core}, but this process may use only {allowed:?}"
+                )));
             }
             Box::new(listed.iter().cycle().map(|&core| Seat { core, _claim: claim(core) }))
         }

@@ -77,7 +77,11 @@ impl Fleet {
     }
 
     /// Has one router run `job` on each turn until it gives a result.
-    pub fn poll<T: Send + 'static>(&self, router: usize, job: impl FnMut(&mut Router) -> Option<T> + Send + 'static) -> T {
+    pub fn poll<T: Send + 'static>(
+        &self,
+        router: usize,
+        job: impl FnMut(&mut Router) -> Option<T> + Send + 'static,
+    ) -> T {
         self.post(router, job).wait()
     }
 

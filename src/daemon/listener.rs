@@ -27,8 +27,9 @@ impl Listener {
     }
 
     fn try_bind(path: &Path, group: Option<u32>) -> io::Result<Listener> {
-        let address = SocketAddrUnix::new(path)
-            .map_err(|_| io::Error::other("a socket's path is at most 107 bytes: choose a shorter one with --socket"))?;
+        let address = SocketAddrUnix::new(path).map_err(|_| {
+            io::Error::other("a socket's path is at most 107 bytes: choose a shorter one with --socket")
+        })?;
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         DirBuilder::new().recursive(true).mode(if group.is_some() { 0o755 } else { 0o700 }).create(directory)?;
         ringway_ipc::control::check_private_directory(path)?;

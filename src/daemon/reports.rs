@@ -54,19 +54,29 @@ impl Broker {
             vhost: client.vhost.clone(),
             publishers: client.publishers.len() as u64,
             consuming: self.queue_names(client.consumers.values().copied()),
-            blocked_by: self.queue_names(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
+            blocked_by: self
+                .queue_names(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
         };
         self.clients.iter().map(status).collect()
     }
 
     pub fn why_blocked(&self, publisher: HandleId) -> Vec<String> {
-        self.queue_names(self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2))
+        self.queue_names(
+            self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2),
+        )
     }
 
-    pub fn explain(&self, vhost: VhostId, exchange: String, key: String, headers: Table) -> Result<Explanation, Refusal> {
+    pub fn explain(
+        &self,
+        vhost: VhostId,
+        exchange: String,
+        key: String,
+        headers: Table,
+    ) -> Result<Explanation, Refusal> {
         Limit::check_name(&exchange)?;
         Limit::check_key(&key)?;
-        let properties = Properties::with_headers(headers).encode().map_err(|error| Refusal::Invalid(error.to_string()))?;
+        let properties =
+            Properties::with_headers(headers).encode().map_err(|error| Refusal::Invalid(error.to_string()))?;
         let metadata = Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties: &properties };
         let encoded = metadata.to_vec();
         let trace =

@@ -85,7 +85,8 @@ impl<O: Outlet> Queue<O> {
     #[inline(always)]
     pub fn enqueue(&mut self, parcel: &Parcel<'_>, context: &mut O::Context) -> bool {
         self.routed += parcel.count() as u64;
-        let dealt = if self.has_backlog() { 0 } else { deal(&mut self.outlets, &mut self.next_outlet, parcel, context) };
+        let dealt =
+            if self.has_backlog() { 0 } else { deal(&mut self.outlets, &mut self.next_outlet, parcel, context) };
         dealt < parcel.count() && self.hold(&parcel.part(dealt, parcel.count() - dealt))
     }
 
@@ -159,7 +160,12 @@ fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: &Parcel<'_>, con
 }
 
 #[inline(never)]
-fn deal_in_turn<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: &Parcel<'_>, context: &mut O::Context) -> usize {
+fn deal_in_turn<O: Outlet>(
+    outlets: &mut [O],
+    next: &mut usize,
+    parcel: &Parcel<'_>,
+    context: &mut O::Context,
+) -> usize {
     let (mut dealt, mut refusals) = (0, 0);
     while dealt < parcel.count() && refusals < outlets.len() {
         let turn = if *next < outlets.len() { *next } else { 0 };

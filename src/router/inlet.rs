@@ -33,7 +33,14 @@ pub struct Returns {
 impl Returns {
     /// Sends back the messages of `run`, of which the first has the number `sequence`.
     #[cold]
-    pub fn post(&mut self, run: &Run<'_>, metadata: Metadata<'_>, sequence: u64, reason: &Refusal, context: &mut Context) {
+    pub fn post(
+        &mut self,
+        run: &Run<'_>,
+        metadata: Metadata<'_>,
+        sequence: u64,
+        reason: &Refusal,
+        context: &mut Context,
+    ) {
         for index in 0..run.count {
             let mut returned = Returned {
                 sequence: sequence + index as u64,
@@ -125,12 +132,14 @@ impl Inlet {
         let returned = (self.returns.posted != self.announced_returns || self.returns.queue.has_backlog())
             && self.send_returns(&mut queues.context);
         self.obstacles.retain(|(_, gauge)| gauge.is_full());
-        let held_back = !self.obstacles.is_empty() || self.returns.queue.has_backlog() && self.returns.queue.gauge().is_full();
+        let held_back =
+            !self.obstacles.is_empty() || self.returns.queue.has_backlog() && self.returns.queue.gauge().is_full();
         if self.obstacles.is_empty() {
             self.unobstructed = self.routed;
         }
         self.crossed |= std::mem::take(&mut queues.crossed);
-        let confirmed = if self.crossed || self.awaits_links() { self.delivered(&queues.links) } else { self.unobstructed };
+        let confirmed =
+            if self.crossed || self.awaits_links() { self.delivered(&queues.links) } else { self.unobstructed };
         let released = if held_back { self.released } else { self.reader.position() };
         self.owed = held_back || self.awaits_links() || self.returns.queue.has_backlog();
         if (confirmed, released) == (self.confirmed, self.released) {

@@ -17,9 +17,11 @@ impl Router {
         let mut starts: Option<Vec<(HandleId, u64)>> = None;
         move |router| {
             let inlets = || router.inlets.iter().filter(|inlet| inlet.origin.client == client && inlet.has_frames());
-            let starts = starts.get_or_insert_with(|| inlets().map(|inlet| (inlet.id, inlet.reader.position())).collect());
+            let starts =
+                starts.get_or_insert_with(|| inlets().map(|inlet| (inlet.id, inlet.reader.position())).collect());
             starts.retain(|&(id, start)| {
-                let unfinished = |inlet: &Inlet| inlet.reader.position().wrapping_sub(start) <= inlet.reader.capacity() as u64;
+                let unfinished =
+                    |inlet: &Inlet| inlet.reader.position().wrapping_sub(start) <= inlet.reader.capacity() as u64;
                 inlets().any(|inlet| inlet.id == id && unfinished(inlet))
             });
             router.warm_up(if starts.is_empty() { 0 } else { usize::MAX });
@@ -68,7 +70,8 @@ impl Router {
 
     /// Each publisher that a full queue holds back, with that queue.
     pub fn blockages(&self) -> Vec<(ClientId, HandleId, QueueId)> {
-        let blockages = |inlet: &Inlet| Vec::from_iter(inlet.blocked_by().map(|queue| (inlet.origin.client, inlet.id, queue)));
+        let blockages =
+            |inlet: &Inlet| Vec::from_iter(inlet.blocked_by().map(|queue| (inlet.origin.client, inlet.id, queue)));
         self.inlets.iter().flat_map(|inlet| blockages(inlet)).collect()
     }
 

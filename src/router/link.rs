@@ -15,7 +15,10 @@ use std::io;
 /// Creates a link to the router that `doorbell` wakes.
 pub fn link(sizes: &RingSizes, doorbell: Doorbell, fence: Fence) -> io::Result<(LinkOut, LinkIn)> {
     let (writer, reader) = sizes.link()?;
-    Ok((LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new() }, LinkIn { reader, targets: Vec::new() }))
+    Ok((
+        LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new() },
+        LinkIn { reader, targets: Vec::new() },
+    ))
 }
 
 /// The sending end.

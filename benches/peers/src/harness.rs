@@ -138,7 +138,13 @@ impl Run {
 
     /// Starts an unrelated, unpinned process that never yields, if the case asks for one.
     pub fn hog(&self) -> Option<Process> {
-        (self.knobs.number_or("hog", 0) == 1).then(|| self.bystander(|| loop { std::hint::black_box(()) }))
+        (self.knobs.number_or("hog", 0) == 1).then(|| {
+            self.bystander(|| {
+                loop {
+                    std::hint::black_box(())
+                }
+            })
+        })
     }
 
     /// Starts a further process, unpinned.

@@ -30,7 +30,8 @@ pub fn bench(run: &Run) -> Outcome {
         Shape::Throughput | Shape::FanOut => command.args(["bench", "throughput"]),
     };
     command.args(["--json".into(), format!("--size={}", run.len), format!("--seconds={}", run.duration.as_secs_f64())]);
-    command.args(run.knobs.0.iter().filter(|(knob, _)| *knob != "hog").map(|(knob, value)| format!("--{knob}={value}")));
+    command
+        .args(run.knobs.0.iter().filter(|(knob, _)| *knob != "hog").map(|(knob, value)| format!("--{knob}={value}")));
     let mut figures: Value = serde_json::from_slice(&output(&mut command)?).map_err(|error| error.to_string())?;
     for probe in ["floor_line_ns", "floor_block_ns"] {
         figures[probe] = json!((0..2).map(|index| figures[probe][index].as_f64().unwrap_or(0.0)).sum::<f64>() / 2.0);
@@ -47,7 +48,8 @@ fn idle(run: &Run) -> Outcome {
         command.args(arguments).arg("--socket").arg(run.dir.join("socket"));
         command
     };
-    let become_quietly = |arguments: &[&str]| panic!("{}", on_socket(arguments).stdout(Stdio::null()).stderr(Stdio::null()).exec());
+    let become_quietly =
+        |arguments: &[&str]| panic!("{}", on_socket(arguments).stdout(Stdio::null()).stderr(Stdio::null()).exec());
     let daemon = run.daemon(|| become_quietly(&["serve"]));
     std::thread::sleep(Duration::from_millis(500));
     let mut clients = Vec::new();

@@ -44,12 +44,19 @@ const TARGETS: &[Target] = &[
 
 /// Whether any target needs this case.
 pub fn needs(peer: &str, scenario: &str) -> bool {
-    TARGETS.iter().any(|target| (peer, scenario) == ("ringway", target.scenario) || target.rivals.contains(&(peer, scenario)))
+    TARGETS
+        .iter()
+        .any(|target| (peer, scenario) == ("ringway", target.scenario) || target.rivals.contains(&(peer, scenario)))
 }
 
 impl Target {
     /// The medians of a case in one placement. A case that is not pinned fits every placement.
-    fn figures<'a>(&self, lines: &'a [Value], case: (&'a str, &'a str), placement: &'a str) -> impl Iterator<Item = f64> + 'a {
+    fn figures<'a>(
+        &self,
+        lines: &'a [Value],
+        case: (&'a str, &'a str),
+        placement: &'a str,
+    ) -> impl Iterator<Item = f64> + 'a {
         let metric = self.metric;
         let lines = lines.iter().filter(move |line| line["peer"] == case.0 && line["scenario"] == case.1);
         lines.filter_map(move |line| [placement, "any"].iter().find_map(|group| line[group][metric]["median"].as_f64()))
@@ -64,9 +71,12 @@ impl Target {
         let best = |a: f64, b: f64| if self.is_as_good(a, b) { a } else { b };
         let ours = self.figures(lines, ("ringway", self.scenario), placement).reduce(best)?;
         let rivals = self.rivals.iter().map(|&case| Some((case.0, self.figures(lines, case, placement).reduce(best)?)));
-        let rival = Option::<Vec<_>>::from_iter(rivals)?.into_iter().reduce(|a, b| if self.is_as_good(a.1, b.1) { a } else { b });
+        let rival = Option::<Vec<_>>::from_iter(rivals)?
+            .into_iter()
+            .reduce(|a, b| if self.is_as_good(a.1, b.1) { a } else { b });
 
-        let show = |figure: f64| if self.metric == RATE { format!("{:.1} M/s", figure / 1e6) } else { format!("{figure:.2}") };
+        let show =
+            |figure: f64| if self.metric == RATE { format!("{:.1} M/s", figure / 1e6) } else { format!("{figure:.2}") };
         let score = ours / rival.map_or(1.0, |(_, figure)| figure);
         let verdict = match [self.goal, self.must].map(|bound| self.is_as_good(score, bound)) {
             [true, _] => "goal met",
@@ -74,19 +84,24 @@ impl Target {
             _ => "MISSED",
         };
         let against = rival.map_or(String::new(), |(peer, figure)| format!("{peer} {}", show(figure)));
-        let probed = lines.iter().any(|line| line["peer"] == "ringway" && line["scenario"] == self.scenario && line[placement].is_object());
-        let (label, ours, must, goal, cores) = (self.label, show(ours), self.must, self.goal, if probed { placement } else { "any" });
+        let probed = lines
+            .iter()
+            .any(|line| line["peer"] == "ringway" && line["scenario"] == self.scenario && line[placement].is_object());
+        let (label, ours, must, goal, cores) =
+            (self.label, show(ours), self.must, self.goal, if probed { placement } else { "any" });
         Some(format!("{label:<28}{ours:>11}  {against:<26}{score:>6.2}{must:>6}{goal:>6}  {cores:<8}{verdict}\n"))
     }
 }
 
 /// One row for each target of which Ringway's side was measured.
 pub fn table(lines: &[Value]) -> String {
-    let measured = |target: &&Target| lines.iter().any(|line| line["peer"] == "ringway" && line["scenario"] == target.scenario);
+    let measured =
+        |target: &&Target| lines.iter().any(|line| line["peer"] == "ringway" && line["scenario"] == target.scenario);
     let row = |target: &Target| {
         let row = PLACEMENTS.iter().find_map(|placement| target.row(lines, placement));
         row.unwrap_or_else(|| format!("{:<28} not measured beside its rivals in one placement\n", target.label))
     };
-    let heading = format!("\n{:<28}{:>11}  {:<26}{:>6}{:>6}{:>6}  cores\n", "", "Ringway", "best peer", "ratio", "must", "goal");
+    let heading =
+        format!("\n{:<28}{:>11}  {:<26}{:>6}{:>6}{:>6}  cores\n", "", "Ringway", "best peer", "ratio", "must", "goal");
     heading + &String::from_iter(TARGETS.iter().filter(measured).map(row))
 }
