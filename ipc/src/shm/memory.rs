@@ -155,7 +155,7 @@ impl Region {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: A prefetch is a hint that never faults. Processors without it decode a no-op.
         unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, nomem, preserves_flags));
+            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
         }
     }
 }
