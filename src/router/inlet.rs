@@ -5,6 +5,7 @@
 
 use super::link::LinkOut;
 use super::outlet::{Context, Outlet};
+use super::pace::Pace;
 use super::queues::{Obstacle, Queues};
 use super::{BATCH_BYTES, ClientId, HandleId};
 use crate::queue::{Parcel, Queue};
@@ -74,6 +75,9 @@ pub struct Inlet {
     /// Set once it has written junk. It is then ignored until it is closed.
     pub corrupt: bool,
     pub idle_turns: u32,
+    /// The messages routed since the ring was last found empty.
+    pub streak: u64,
+    pub pace: Pace,
     pub released: u64,
     confirmed: u64,
     announced_returns: u64,
@@ -99,6 +103,8 @@ impl Inlet {
             owed: false,
             corrupt: false,
             idle_turns: 0,
+            streak: 0,
+            pace: Pace::default(),
             confirmed: 0,
             announced_returns: 0,
             crossed: false,

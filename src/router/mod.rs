@@ -11,6 +11,7 @@ mod laps;
 mod link;
 mod mailbox;
 mod outlet;
+mod pace;
 mod queues;
 mod rings;
 mod run;
@@ -123,7 +124,7 @@ impl Router {
         if !self.paused {
             self.warm_up(if all { usize::MAX } else { COLD_VISITS_PER_TURN });
             for index in (0..self.hot).rev() {
-                worked |= self.serve(index);
+                worked |= (all || !self.inlets[index].pace.is_resting()) && self.serve(index);
             }
         }
         for link in &mut self.links {
@@ -182,10 +183,15 @@ impl Router {
     #[inline(never)]
     fn route_from(&mut self, index: usize) -> bool {
         let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
+        let routed_before = inlet.routed;
         switch.queues.context.congested = false;
         std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
+        inlet.streak += inlet.routed - routed_before;
+        if routed.is_ok_and(|bytes| bytes < BATCH_BYTES) {
+            inlet.pace.caught_up(std::mem::take(&mut inlet.streak));
+        }
         std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
         if switch.queues.context.congested {
             inlet.reader.signals().notify(notice::CONGESTED);

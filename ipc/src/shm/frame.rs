@@ -190,7 +190,7 @@ impl<'a> Metadata<'a> {
 pub struct Run<'a> {
     /// The header of every frame.
     pub header: Header,
-    /// The metadata of every frame.
+    /// Empty, unless the run is a single frame.
     pub metadata: &'a [u8],
     /// From the start of the first body to the end of the last. Bodies are a stride apart.
     pub bodies: Span<'a>,

@@ -23,6 +23,9 @@ const fn first_position(capacity: usize) -> u64 {
     (capacity as u64).wrapping_neg()
 }
 
+/// How far ahead a writer takes ownership of cache lines, so that its stores do not wait for the reader's core.
+const WRITE_AHEAD_BYTES: usize = 1024;
+
 /// The other side wrote something impossible.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, thiserror::Error)]
 #[error("corrupt ring: {0}")]
@@ -138,6 +141,7 @@ impl Writer {
         self.frames.store(self.offset + 8, header.detail, Relaxed);
         self.put_mark(header.mark);
         self.offset += header.stride();
+        self.frames.prefetch_to_write(self.offset + WRITE_AHEAD_BYTES);
     }
 
     /// Adds copies of the frames of `run`, for which there is room.
@@ -145,11 +149,17 @@ impl Writer {
     pub fn append_run(&mut self, run: &Run<'_>) {
         assert!(run.bytes() <= self.room());
         self.frames.write(self.offset + run.header.body_offset(), run.bodies);
-        // The copy took along all that lies between the bodies, which the source may have changed.
-        for _ in 0..run.count {
-            self.frames.write(self.offset + HEADER_BYTES, run.metadata.into());
-            self.append(run.header);
+        self.frames.write(self.offset + HEADER_BYTES, run.metadata.into());
+        let (header, end) = (run.header, self.offset + run.bytes());
+        self.append(header);
+        // The copy took along the headers between the bodies, which the source may have changed.
+        let mut offset = self.offset;
+        while offset < end {
+            self.frames.store(offset, header.mark, Relaxed);
+            self.frames.store(offset + 8, header.detail, Relaxed);
+            offset += header.stride();
         }
+        self.offset = end;
     }
 
     #[inline(always)]
