@@ -1,0 +1,230 @@
+//! A router's copy of the topology, and a message's way from exchange to exchange.
+
+use super::byte_map::{ByteMap, Key, Short};
+use super::matchers::{Indexes, Matcher};
+use super::message::Message;
+use super::targets::Union;
+use crate::topology::{Change, Edge, ExchangeId, QueueId, Target, VhostId};
+use ringway_ipc::shm::frame::Metadata;
+use ringway_ipc::{ExchangeType, Refusal, Table};
+use std::sync::Arc;
+
+/// Where a message goes.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Resolution<'a> {
+    /// The exchange that it was published to.
+    pub exchange: ExchangeId,
+    /// The queues that it reaches, each once.
+    pub queues: &'a [QueueId],
+    /// Whether its properties must go through [`without_bcc`](super::without_bcc).
+    pub has_bcc: bool,
+}
+
+/// The way that a message would take, for [`explain`](super::explain()).
+#[derive(Clone, PartialEq, Eq, Debug)]
+pub struct Trace {
+    pub(super) vhost: VhostId,
+    pub(super) visits: Vec<Visit>,
+    pub(super) queues: Vec<QueueId>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(super) struct Visit {
+    pub exchange: ExchangeId,
+    /// The alternate exchange, if it took the message.
+    pub alternate: Option<ExchangeId>,
+}
+
+struct Exchange {
+    vhost: VhostId,
+    name: Arc<str>,
+    internal: bool,
+    alternate: Option<Arc<str>>,
+    /// The number of its bindings that lead to exchanges.
+    onward_bindings: usize,
+    matcher: Matcher,
+}
+
+struct Vhost {
+    exchanges: ByteMap<ExchangeId>,
+    /// The default exchange's bindings. They are kept here, as queues may come before it does.
+    queues: Matcher,
+}
+
+/// Vhosts and exchanges, by id.
+#[derive(Default)]
+struct Directory {
+    vhosts: Vec<Vhost>,
+    exchanges: Vec<Option<Exchange>>,
+}
+
+/// Everything that one router needs to route.
+pub struct Tables {
+    directory: Directory,
+    indexes: Indexes,
+    /// The last exchange that was published to, as the next is usually the same.
+    last_entry: Option<(VhostId, Short, ExchangeId)>,
+    reached: Union,
+}
+
+impl Tables {
+    /// Empty tables. The budget is shared by all topic exchanges.
+    pub fn new(max_topic_cache_bytes: usize) -> Tables {
+        Tables {
+            directory: Directory::default(),
+            indexes: Indexes::new(max_topic_cache_bytes),
+            last_entry: None,
+            reached: Union::default(),
+        }
+    }
+
+    /// Follows one change. Changes come in the order in which the topology made them.
+    pub fn apply(&mut self, change: &Change) {
+        let Tables { directory, indexes, .. } = self;
+        match change {
+            Change::AddExchange { id, vhost, name, kind, internal } => {
+                directory.vhost_mut(*vhost).exchanges.insert((**name).into(), *id);
+                *slot(&mut directory.exchanges, id.0, || None) = Some(Exchange {
+                    vhost: *vhost,
+                    name: name.clone(),
+                    internal: *internal,
+                    alternate: None,
+                    onward_bindings: 0,
+                    matcher: Matcher::new(*id, *kind),
+                });
+            }
+            Change::SetAlternate { id, alternate } => directory.exchange_mut(*id).alternate = alternate.clone(),
+            Change::RemoveExchange(id) => {
+                let exchange = directory.exchanges[id.0 as usize].take().expect(ADDED_FIRST);
+                directory.vhost_mut(exchange.vhost).exchanges.remove((*exchange.name).into());
+                self.last_entry = None;
+            }
+            Change::AddQueue { id, vhost, name } => {
+                directory.vhost_mut(*vhost).queues.bind(indexes, &default_binding(*id, name));
+            }
+            Change::RemoveQueue { id, vhost, name } => {
+                directory.vhost_mut(*vhost).queues.unbind(indexes, &default_binding(*id, name));
+            }
+            Change::Bind(edge) => {
+                let source = directory.exchange_mut(edge.source);
+                source.onward_bindings += usize::from(matches!(edge.target, Target::Exchange(_)));
+                source.matcher.bind(indexes, edge);
+            }
+            Change::Unbind(edge) => {
+                let source = directory.exchange_mut(edge.source);
+                source.onward_bindings -= usize::from(matches!(edge.target, Target::Exchange(_)));
+                source.matcher.unbind(indexes, edge);
+            }
+        }
+    }
+
+    /// Finds the queues for a message. `metadata` may be anything that a client sent.
+    #[inline]
+    pub fn resolve(&mut self, vhost: VhostId, metadata: Metadata<'_>) -> Result<Resolution<'_>, Box<Refusal>> {
+        let id = self.entry(vhost, metadata.exchange)?;
+        let message = Message::check(metadata)?;
+        let Tables { directory, indexes, reached, .. } = self;
+        let exchange = directory.exchange(id);
+        let queues = if exchange.onward_bindings == 0 && exchange.alternate.is_none() && !message.has_copies {
+            directory.matcher(exchange).targets(indexes, message.key, message.headers).queues
+        } else {
+            directory.walk(id, &message, indexes, reached, |_| {})
+        };
+        Ok(Resolution { exchange: id, queues, has_bcc: message.has_bcc })
+    }
+
+    /// Like [`Tables::resolve`], but records the way.
+    pub fn trace(&mut self, vhost: VhostId, metadata: Metadata<'_>) -> Result<Trace, Box<Refusal>> {
+        let id = self.entry(vhost, metadata.exchange)?;
+        let message = Message::check(metadata)?;
+        let mut visits = Vec::new();
+        let queues = self.directory.walk(id, &message, &mut self.indexes, &mut self.reached, |visit| visits.push(visit));
+        Ok(Trace { vhost, queues: queues.into(), visits })
+    }
+
+    /// The exchange of that name, if clients may publish to it.
+    #[inline(always)]
+    fn entry(&mut self, vhost: VhostId, name: &[u8]) -> Result<ExchangeId, Box<Refusal>> {
+        match self.last_entry {
+            Some((last_vhost, last_name, id)) if last_vhost == vhost && Short::new(name) == Some(last_name) => Ok(id),
+            _ => self.look_up_entry(vhost, name),
+        }
+    }
+
+    fn look_up_entry(&mut self, vhost: VhostId, name: &[u8]) -> Result<ExchangeId, Box<Refusal>> {
+        let text = || String::from_utf8_lossy(name).into_owned();
+        let id = self.directory.find(vhost, name.into()).ok_or_else(|| Refusal::NoSuchExchange(text()))?;
+        if self.directory.exchange(id).internal {
+            return Err(Refusal::InternalExchange(text()).into());
+        }
+        self.last_entry = Short::new(name).map(|name| (vhost, name, id));
+        Ok(id)
+    }
+}
+
+const ADDED_FIRST: &str = "an exchange is added before it is used";
+
+impl Directory {
+    #[inline(always)]
+    fn exchange(&self, id: ExchangeId) -> &Exchange {
+        self.exchanges[id.0 as usize].as_ref().expect(ADDED_FIRST)
+    }
+
+    fn exchange_mut(&mut self, id: ExchangeId) -> &mut Exchange {
+        self.exchanges[id.0 as usize].as_mut().expect(ADDED_FIRST)
+    }
+
+    fn vhost_mut(&mut self, id: VhostId) -> &mut Vhost {
+        let empty = || Vhost { exchanges: ByteMap::default(), queues: Matcher::new(UNREAD, ExchangeType::Direct) };
+        slot(&mut self.vhosts, id.0, empty)
+    }
+
+    fn find(&self, vhost: VhostId, name: Key<'_>) -> Option<ExchangeId> {
+        self.vhosts.get(vhost.0 as usize)?.exchanges.get(name).copied()
+    }
+
+    #[inline(always)]
+    fn matcher<'a>(&'a self, exchange: &'a Exchange) -> &'a Matcher {
+        if exchange.name.is_empty() { &self.vhosts[exchange.vhost.0 as usize].queues } else { &exchange.matcher }
+    }
+
+    /// Visits each exchange that the message reaches once, breadth first, and returns the queues.
+    #[inline(never)]
+    fn walk<'a>(
+        &self,
+        entry: ExchangeId,
+        message: &Message<'_>,
+        indexes: &mut Indexes,
+        reached: &'a mut Union,
+        mut observe: impl FnMut(Visit),
+    ) -> &'a [QueueId] {
+        reached.clear();
+        reached.add_exchange(entry);
+        let mut visited = 0;
+        while let Some(&id) = reached.view().exchanges.get(visited) {
+            visited += 1;
+            let exchange = self.exchange(id);
+            let matched = self.matcher(exchange).collect(indexes, message, reached);
+            let alternate_name = exchange.alternate.as_deref().filter(|_| !matched);
+            let alternate = alternate_name.and_then(|name| self.find(exchange.vhost, name.into()));
+            if let Some(alternate) = alternate {
+                reached.add_exchange(alternate);
+            }
+            observe(Visit { exchange: id, alternate });
+        }
+        reached.view().queues
+    }
+}
+
+/// A direct matcher never reads its exchange's id.
+const UNREAD: ExchangeId = ExchangeId(0);
+
+fn default_binding(queue: QueueId, name: &str) -> Edge {
+    Edge { source: UNREAD, target: Target::Queue(queue), key: name.into(), arguments: Table::new() }
+}
+
+/// The item at `index`, for which the list grows if need be.
+fn slot<T>(list: &mut Vec<T>, index: u32, vacant: impl FnMut() -> T) -> &mut T {
+    list.resize_with(list.len().max(index as usize + 1), vacant);
+    &mut list[index as usize]
+}
