@@ -13,15 +13,13 @@ pub const LAST: u64 = 1 << 63;
 #[inline(always)]
 pub fn fill(payload: &mut [u8], word: u64) {
     let bytes = word.to_ne_bytes();
-    let block = [bytes; 4];
+    // The commonest size needs no loop.
     if payload.len() == 32 {
-        return payload.copy_from_slice(block.as_flattened());
+        return payload.as_chunks_mut().0.fill(bytes);
     }
-    let (blocks, rest) = payload.as_chunks_mut::<32>();
-    blocks.iter_mut().for_each(|chunk| chunk.copy_from_slice(block.as_flattened()));
-    if !rest.is_empty() {
-        rest.copy_from_slice(&block.as_flattened()[..rest.len()]);
-    }
+    let (words, rest) = payload.as_chunks_mut();
+    words.fill(bytes);
+    rest.fill(bytes[0]);
 }
 
 /// Verifies one subscription: nothing lost, repeated, reordered or torn.

@@ -1,19 +1,43 @@
 //! Messages that wait in memory.
 //!
-//! They are frames like those in a ring, but always with exchange and key spelled out, so that a
-//! backlog outlives the prepared routes that its messages came by.
+//! A run stays a run, so it goes in and comes out in one copy. Each is stored as its header, its
+//! count, the place of its route in the segment's list, its metadata and its bodies. The backlog
+//! holds on to the routes, so it outlives the connections that prepared them.
 
-use super::Parcel;
-use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run, kind};
+use super::{Parcel, RouteName};
+use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run};
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-/// Segments double from the size of the first message up to this, so a short backlog stays small.
-const SEGMENT_BYTES: usize = 64 << 10;
+/// Segments double from the size of the first run up to this, so a short backlog stays small.
+const SEGMENT_BYTES: usize = 128 << 10;
+const PREFIX_BYTES: usize = HEADER_BYTES + 2 * size_of::<u32>();
 
 struct Segment {
-    frames: Vec<u8>,
-    /// Where the first frame is that has not been popped.
+    runs: Vec<u8>,
+    routes: Vec<Arc<RouteName>>,
+    /// Where the first run is that has messages left, and how many of its messages are gone.
     start: usize,
+    popped: usize,
+}
+
+impl Segment {
+    /// The whole first run, and the bytes that it takes here.
+    #[inline(always)]
+    fn first(&self) -> (Parcel<'_>, usize) {
+        let (prefix, rest) = self.runs[self.start..].split_at(PREFIX_BYTES);
+        let header = Header::from_bytes(prefix.as_chunks().0[0]);
+        let [count, route] = [0, 1].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
+        let (metadata, rest) = rest.split_at(header.metadata_len());
+        let bodies = &rest[..(count - 1) * header.stride() + header.body_len()];
+        let route = if header.route() == 0 { None } else { self.routes.get(route) };
+        let run = Run { header, metadata, bodies: bodies.into(), count };
+        (Parcel { run, route }, PREFIX_BYTES + metadata.len() + bodies.len())
+    }
+
+    fn bytes(&self) -> usize {
+        self.runs.capacity() + self.routes.len() * size_of::<Arc<RouteName>>()
+    }
 }
 
 /// A first-in, first-out list of messages.
@@ -36,56 +60,48 @@ impl Backlog {
         self.bytes
     }
 
-    /// Copies messages to the back, with `extra_flags` set.
-    pub fn push(&mut self, parcel: &Parcel<'_>, extra_flags: u8) {
-        let metadata = parcel.metadata().unwrap_or_default();
-        let original = parcel.run.header;
-        let flags = original.flags() | extra_flags;
-        let header = Header::new(kind::MESSAGE, 0, flags, metadata.encoded_len(), original.body_len());
-        for index in 0..parcel.count() {
-            let frames = self.room_for(header.stride());
-            let start = frames.len();
-            frames.extend_from_slice(&header.to_bytes());
-            frames.resize(start + header.body_offset(), 0);
-            metadata.encode_into(&mut frames[start + HEADER_BYTES..][..header.metadata_len()]);
-            parcel.run.body(index).append_to(frames);
-            frames.resize(start + header.stride(), 0);
-        }
-        self.count += parcel.count() as u64;
-    }
-
-    fn room_for(&mut self, stride: usize) -> &mut Vec<u8> {
-        let last = self.segments.back().map(|segment| &segment.frames);
-        if last.is_none_or(|frames| frames.capacity() - frames.len() < stride) {
-            let frames = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(stride) / stride * stride);
-            self.bytes += frames.capacity();
-            self.segments.push_back(Segment { frames, start: 0 });
-        }
-        &mut self.segments.back_mut().expect("a segment was just added").frames
-    }
-
-    /// The oldest message.
+    /// Copies messages to the back.
     #[inline]
-    pub fn front(&self) -> Option<Parcel<'_>> {
-        let segment = self.segments.front()?;
-        let frame = &segment.frames[segment.start..];
-        let header = Header::from_bytes(*frame.first_chunk()?);
-        let metadata = &frame[HEADER_BYTES..][..header.metadata_len()];
-        let bodies = frame[header.body_offset()..][..header.body_len()].into();
-        Some(Parcel { run: Run { header, metadata, bodies, count: 1 }, route: None })
+    pub fn push(&mut self, Parcel { run, route }: &Parcel<'_>) {
+        let len = PREFIX_BYTES + run.metadata.len() + run.bodies.size();
+        if self.segments.back().is_none_or(|last| last.runs.capacity() - last.runs.len() < len) {
+            let runs = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(len) / len * len);
+            self.bytes += runs.capacity();
+            self.segments.push_back(Segment { runs, routes: Vec::new(), start: 0, popped: 0 });
+        }
+        let Segment { runs, routes, .. } = self.segments.back_mut().expect("there is a segment with room");
+        if let Some(route) = *route
+            && !routes.last().is_some_and(|last| Arc::ptr_eq(last, route))
+        {
+            routes.push(route.clone());
+            self.bytes += size_of_val(route);
+        }
+        runs.extend_from_slice(&run.header.to_bytes());
+        runs.extend_from_slice(&(run.count as u32).to_ne_bytes());
+        runs.extend_from_slice(&(routes.len().saturating_sub(1) as u32).to_ne_bytes());
+        runs.extend_from_slice(run.metadata);
+        run.bodies.append_to(runs);
+        self.count += run.count as u64;
     }
 
-    /// Removes the oldest message, if any.
-    #[inline]
-    pub fn pop(&mut self) {
-        let Some(stride) = self.front().map(|parcel| parcel.run.bytes()) else { return };
-        let segment = &mut self.segments[0];
-        segment.start += stride;
-        self.count -= 1;
-        if segment.start == segment.frames.len() {
-            self.bytes -= segment.frames.capacity();
-            self.segments.pop_front();
+    /// Shows `take` the oldest messages, and removes as many as it says that it took. Returns
+    /// their number and their size as frames.
+    #[inline(always)]
+    pub fn take_front(&mut self, take: impl FnOnce(&Parcel<'_>) -> usize) -> (usize, usize) {
+        let Some(segment) = self.segments.front_mut() else { return (0, 0) };
+        let (whole, len) = segment.first();
+        let (left, stride) = (whole.count() - segment.popped, whole.run.header.stride());
+        let taken = take(&whole.part(segment.popped, left));
+        self.count -= taken as u64;
+        segment.popped += taken;
+        if taken == left {
+            (segment.start, segment.popped) = (segment.start + len, 0);
+            if segment.start == segment.runs.len() {
+                self.bytes -= segment.bytes();
+                self.segments.pop_front();
+            }
         }
+        (taken, taken * stride)
     }
 
     /// Puts all of `older` in front.
@@ -99,32 +115,33 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::queue::RouteName;
-    use ringway_ipc::shm::frame::flag;
-    use std::sync::Arc;
+    use ringway_ipc::shm::frame::kind;
 
-    fn push(backlog: &mut Backlog, body: &[u8], flags: u8) {
-        let route = Arc::new(RouteName { exchange: "x".into(), key: "a.b".into() });
-        backlog.push(&Parcel { run: Run::single(kind::MESSAGE, 7, 0, &[], body.into()), route: Some(&route) }, flags);
+    /// Message `n` has a body of `n * n` bytes, and comes in a run with two more like it.
+    fn push(backlog: &mut Backlog, n: usize) {
+        let route = Arc::new(RouteName { exchange: "x".into(), key: n.to_string() });
+        let header = Header::new(kind::MESSAGE, 7, 0, 0, n * n);
+        let bodies = vec![n as u8; 2 * header.stride() + n * n];
+        let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), count: 3 };
+        backlog.push(&Parcel { run, route: Some(&route) });
     }
 
     #[test]
-    fn messages_leave_in_order_with_their_names_and_give_back_all_memory() {
-        let bodies = Vec::from_iter((0..300).map(|n| vec![n as u8; n * n]));
+    fn messages_leave_in_order_with_their_routes_and_give_back_all_memory() {
         let (mut older, mut backlog) = (Backlog::default(), Backlog::default());
-        bodies[..100].iter().for_each(|body| push(&mut older, body, flag::REDELIVERED));
-        bodies[100..].iter().for_each(|body| push(&mut backlog, body, 0));
+        (0..100).for_each(|n| push(&mut older, n));
+        (100..300).for_each(|n| push(&mut backlog, n));
         backlog.prepend(older);
-        assert!(backlog.bytes() < bodies.concat().len() * 3 / 2);
+        assert!(backlog.bytes() < (0..300).map(|n| 3 * n * n).sum::<usize>() * 3 / 2);
 
-        for (index, body) in bodies.iter().enumerate() {
-            let parcel = backlog.front().unwrap();
-            let mut found = Vec::new();
-            parcel.run.body(0).append_to(&mut found);
-            assert_eq!(&found, body);
-            assert_eq!(parcel.metadata().unwrap().key, b"a.b");
-            assert_eq!(parcel.run.header.flags() == flag::REDELIVERED, index < 100);
-            backlog.pop();
+        for (n, left) in (0..300).flat_map(|n| [(n, 3), (n, 2), (n, 1)]) {
+            backlog.take_front(|parcel| {
+                let mut body = Vec::new();
+                parcel.run.body(0).append_to(&mut body);
+                assert_eq!((parcel.count(), body), (left, vec![n as u8; n * n]));
+                assert_eq!(parcel.metadata().unwrap().key, n.to_string().as_bytes());
+                1
+            });
         }
         assert_eq!((backlog.count(), backlog.bytes()), (0, 0));
     }

@@ -92,20 +92,18 @@ impl<O: Outlet> Queue<O> {
 
     #[inline(never)]
     fn hold(&mut self, parcel: &Parcel<'_>) -> bool {
-        self.backlog.push(parcel, 0);
+        self.backlog.push(parcel);
         self.gauge.set(self.backlog.bytes())
     }
 
     /// Moves about `max_bytes` at most from the backlog to consumers. Returns the number of messages.
     pub fn drain(&mut self, max_bytes: usize, context: &mut O::Context) -> usize {
         let (mut bytes, mut count) = (0, 0);
-        while let Some(parcel) = self.backlog.front().filter(|_| bytes < max_bytes) {
-            if deal(&mut self.outlets, &mut self.next_outlet, &parcel, context) == 0 {
-                break;
+        while bytes < max_bytes {
+            match self.backlog.take_front(|parcel| deal(&mut self.outlets, &mut self.next_outlet, parcel, context)) {
+                (0, _) => break,
+                (taken, taken_bytes) => (count, bytes) = (count + taken, bytes + taken_bytes),
             }
-            bytes += parcel.run.bytes();
-            count += 1;
-            self.backlog.pop();
         }
         self.gauge.set(self.backlog.bytes());
         count

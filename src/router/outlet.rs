@@ -113,10 +113,10 @@ impl Outlet {
         for (position, frame) in self.messages().filter(|&(position, _)| !before(position, released)) {
             metadata.clear();
             frame.metadata().append_to(&mut metadata);
-            let run = Run { header: frame.header, metadata: &metadata, bodies: frame.body(), count: 1 };
             let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
-            let parcel = Parcel { run, route: self.route_at(position, frame.header.route()) };
-            backlog.push(&parcel, if seen { flag::REDELIVERED } else { 0 });
+            let (id, flags) = (frame.header.route(), frame.header.flags() | if seen { flag::REDELIVERED } else { 0 });
+            let run = Run::single(kind::MESSAGE, id, flags, &metadata, frame.body());
+            backlog.push(&Parcel { run, route: self.route_at(position, id) });
         }
         backlog
     }

@@ -10,6 +10,9 @@ use std::sync::Arc;
 /// Queues whose consumers are full get this many looks a turn between them, however many they are.
 const WAITING_VISITS_PER_TURN: usize = 4;
 
+/// More than a turn can add, so that a backlog empties once its consumer is quick enough.
+const DRAIN_BYTES: usize = 4 * BATCH_BYTES;
+
 /// A queue that lives on this router.
 pub struct Resident {
     pub queue: Queue<Outlet>,
@@ -153,7 +156,7 @@ impl Queues {
         let index = self.next_waiting.checked_sub(1).filter(|&index| index < self.waiting.len());
         self.next_waiting = index.unwrap_or(self.waiting.len() - 1);
         let Slot::Here(resident) = &mut self.slots[self.waiting[self.next_waiting].0 as usize] else { return 0 };
-        let count = resident.queue.drain(BATCH_BYTES, &mut self.context);
+        let count = resident.queue.drain(DRAIN_BYTES, &mut self.context);
         resident.queue.outlets().iter_mut().for_each(Outlet::commit);
         if !resident.queue.awaits_room() {
             resident.waiting = false;
