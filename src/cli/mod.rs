@@ -9,7 +9,7 @@ mod json_line;
 mod list;
 pub(crate) mod output;
 mod publish;
-#[allow(dead_code)]
+mod serve;
 mod values;
 
 use anyhow::Result;
@@ -38,6 +38,8 @@ const EXAMPLES: &str = "Examples:
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the daemon
+    Serve(serve::Serve),
     /// Create an exchange, a queue or a virtual host
     #[command(subcommand)]
     Declare(declare::Declare),
@@ -105,6 +107,7 @@ impl Target {
 impl Command {
     fn run(self, target: &Target) -> Result<()> {
         match self {
+            Command::Serve(serve) => serve.run(target),
             Command::Declare(declare) => declare.run(target),
             Command::Bind(binding) => binding.bind(target),
             Command::Unbind(binding) => binding.unbind(target),
