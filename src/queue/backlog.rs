@@ -27,7 +27,8 @@ impl Segment {
     fn first(&self) -> (Parcel<'_>, usize) {
         let (prefix, rest) = self.runs[self.start..].split_at(PREFIX_BYTES);
         let header = Header::from_bytes(prefix.as_chunks().0[0]);
-        let [count, route] = [0, 1].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
+        let [count, route] =
+            [0, 1].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
         let (metadata, rest) = rest.split_at(header.metadata_len());
         let bodies = &rest[..(count - 1) * header.stride() + header.body_len()];
         let route = if header.route() == 0 { None } else { self.routes.get(route) };

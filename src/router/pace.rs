@@ -41,4 +41,5 @@ impl Pace {
         self.until = Some(Instant::now() + Duration::from_nanos(self.rest_nanos.into()));
     }
 }
-static LONGEST: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| super::laps::tune("T_REST", LONGEST_REST_NANOS as usize) as u32);
+static LONGEST: std::sync::LazyLock<u32> =
+    std::sync::LazyLock::new(|| super::laps::tune("T_REST", LONGEST_REST_NANOS as usize) as u32);

@@ -156,7 +156,8 @@ impl HeadersIndex {
         let mut visited = 0;
         while let Some(&(node, first)) = self.reached.get(visited) {
             visited += 1;
-            let children = (first..self.met.len()).filter_map(|at| Some((self.trie.child(node, self.met[at])?, at + 1)));
+            let children =
+                (first..self.met.len()).filter_map(|at| Some((self.trie.child(node, self.met[at])?, at + 1)));
             self.reached.extend(children.take(self.trie[node].children as usize));
         }
         self.union.of(self.reached.iter().map(|&(node, _)| &self.trie[node].targets))

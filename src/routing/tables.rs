@@ -138,7 +138,8 @@ impl Tables {
         let id = self.entry(vhost, metadata.exchange)?;
         let message = Message::check(metadata)?;
         let mut visits = Vec::new();
-        let queues = self.directory.walk(id, &message, &mut self.indexes, &mut self.reached, |visit| visits.push(visit));
+        let queues =
+            self.directory.walk(id, &message, &mut self.indexes, &mut self.reached, |visit| visits.push(visit));
         Ok(Trace { vhost, queues: queues.into(), visits })
     }
 

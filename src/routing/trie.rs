@@ -90,7 +90,9 @@ impl<Extra: Default> Trie<Extra> {
         });
         self[end].targets.remove(target);
         let mut pruned = Vec::new();
-        while let Some(branch) = way.pop_if(|last| self[last.child].children == 0 && self[last.child].targets.is_empty()) {
+        while let Some(branch) =
+            way.pop_if(|last| self[last.child].children == 0 && self[last.child].targets.is_empty())
+        {
             self.nodes.remove(branch.child.0 as usize);
             self.branches.remove(&(branch.parent, branch.label));
             self[branch.parent].children -= 1;

@@ -6,6 +6,9 @@ use ringway_ipc::{ConnectOptions, Connection, Consumer, QueueCounts};
 use rustix::process::{Pid, Signal, kill_process};
 use std::fs::{self, File};
 use std::io::{Seek, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -47,6 +50,14 @@ pub fn input(bytes: impl AsRef<[u8]>) -> File {
     file.write_all(bytes.as_ref()).unwrap();
     file.rewind().unwrap();
     file
+}
+
+/// An output whose reader has gone. It is a socket, because the read end of a pipe can live on for a
+/// moment in a process that another test is starting.
+pub fn closed_output() -> Stdio {
+    let (output, _reader) = UnixStream::pair().unwrap();
+    output.shutdown(Shutdown::Write).unwrap();
+    OwnedFd::from(output).into()
 }
 
 /// A child process that is killed when dropped.

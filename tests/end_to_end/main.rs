@@ -1,0 +1,28 @@
+//! The real binary, real processes and the real client.
+
+#![cfg(feature = "cli")]
+
+/// Runs each of the named functions, which take a number of routers, with one and with three.
+macro_rules! with_one_and_three_routers {
+    ($($test:ident),* $(,)?) => {
+        mod one_router {
+            $(#[test] fn $test() { super::$test(1) })*
+        }
+        mod three_routers {
+            $(#[test] fn $test() { super::$test(3) })*
+        }
+    };
+}
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod back_pressure;
+mod cli_messages;
+mod cli_topology;
+mod conformance;
+mod consuming;
+mod errors;
+mod promises;
+mod publishing;
+mod serving;
