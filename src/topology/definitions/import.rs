@@ -94,13 +94,10 @@ impl<'a> Import<'a> {
         {
             self.warnings.add(&problem, subject());
         }
-        for (field, _) in entry.iter().filter(|(_, value)| !file::is_blank(value) && **value != false) {
-            match field.as_str() {
-                "name" | "description" | "tags" | "metadata" | "default_queue_type" => {}
-                "limits" => self.warnings.add(VHOST_LIMITS, subject()),
-                _ => self.warnings.add(&format!("field {field:?} is kept but not enforced"), subject()),
-            }
+        if entry.get("limits").is_some_and(|limits| !file::is_blank(limits)) {
+            self.warnings.add(VHOST_LIMITS, subject());
         }
+        self.note_unknown_fields(Section::Vhosts, &entry, &subject());
         let mut record = self.draft.records.vhost(&name);
         record.extend(entry);
         self.draft.records.insert(Key::new(Section::Vhosts, Some(&name), &[]), record);
@@ -220,8 +217,15 @@ impl<'a> Import<'a> {
 
     /// An import is the only way to change a record, so the later one wins.
     pub fn keep(&mut self, key: Key, record: Object, subject: String) {
+        self.note_unknown_fields(key.section, &record, &subject);
         if self.draft.records.insert(key, record) {
             self.warnings.add("replaced an earlier definition", subject);
+        }
+    }
+
+    fn note_unknown_fields(&mut self, section: Section, record: &Object, subject: &str) {
+        for field in record.keys().filter(|field| !section.fields().contains(&field.as_str())) {
+            self.warnings.add(&format!("the unknown field {field:?} is kept but has no effect"), subject.into());
         }
     }
 }

@@ -27,12 +27,25 @@ impl Section {
             Section::Policies => "policies",
         }
     }
+
+    /// The fields that RabbitMQ writes in such an entry.
+    pub fn fields(self) -> &'static [&'static str] {
+        match self {
+            Section::Vhosts => &["name", "description", "tags", "metadata", "default_queue_type", "limits"],
+            Section::Users => &["name", "password", "password_hash", "hashing_algorithm", "tags", "limits"],
+            Section::Permissions => &["user", "vhost", "configure", "write", "read"],
+            Section::TopicPermissions => &["user", "vhost", "exchange", "write", "read"],
+            Section::Parameters => &["name", "vhost", "component", "value"],
+            Section::GlobalParameters => &["name", "value"],
+            Section::Policies => &["name", "vhost", "pattern", "apply-to", "priority", "definition"],
+        }
+    }
 }
 
 /// What tells one record from all others.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
-    section: Section,
+    pub section: Section,
     vhost: Option<String>,
     names: Vec<String>,
 }
@@ -52,7 +65,9 @@ impl Records {
     }
 
     /// Says whether this replaced a different record.
-    pub(super) fn insert(&mut self, key: Key, record: Object) -> bool {
+    pub(super) fn insert(&mut self, key: Key, mut record: Object) -> bool {
+        record.sort_keys();
+        record.values_mut().for_each(serde_json::Value::sort_all_objects);
         let differs = self.get(&key).is_some_and(|old| *old != record);
         self.0.insert(key, record);
         differs

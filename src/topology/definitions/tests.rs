@@ -187,6 +187,22 @@ fn mirroring_is_left_out_so_that_rabbitmq_4_loads_the_export() {
 }
 
 #[test]
+fn a_misspelt_field_of_a_policy_is_named() {
+    let policy = json!({"name": "p", "pattern": "", "apply_to": "queues", "definition": {"alternate-exchange": "y"}});
+    let warnings = imported(&json!({"policies": [policy]})).1;
+    assert_eq!(warnings, [r#"the unknown field "apply_to" is kept but has no effect: policy "p""#]);
+}
+
+#[test]
+fn the_order_of_a_files_fields_does_not_show_in_the_export() {
+    let export = |parameter| imported(&json!({"global_parameters": [parameter]})).0.export();
+    assert_eq!(
+        export(json!({"name": "n", "value": {"a": 1, "b": 2}})),
+        export(json!({"value": {"b": 2, "a": 1}, "name": "n"}))
+    );
+}
+
+#[test]
 fn the_highest_matching_policy_gives_the_alternate_unless_the_exchange_has_its_own() {
     let policy = |name, pattern, priority, definition| json!({"name": name, "pattern": pattern, "priority": priority, "definition": definition});
     let exchange = |name| json!({"name": name, "type": "direct"});
