@@ -90,6 +90,11 @@ impl Connection {
         self.session.max_message_bytes
     }
 
+    /// The largest definitions file that this daemon takes.
+    pub fn max_request_bytes(&self) -> usize {
+        self.session.max_request_bytes
+    }
+
     /// Opens a publisher, with a ring of its own. Use one for each thread.
     pub fn publisher(&self) -> Result<Publisher> {
         Publisher::open(self.session.clone())

@@ -253,6 +253,11 @@ impl Publisher {
     #[inline(always)]
     fn hand_over(&mut self) {
         self.writer.commit();
+        self.after_commit();
+    }
+
+    #[inline(always)]
+    fn after_commit(&mut self) {
         self.fence.after_work();
         let signals = self.writer.signals();
         if signals.attention.0.reader_asleep.is_raised() | (signals.notices() != 0) {
@@ -391,10 +396,12 @@ impl Claim<'_> {
     #[inline(always)]
     pub fn commit(self) {
         let publisher = self.publisher;
-        publisher.writer.append(self.header);
         publisher.published += 1;
-        if !publisher.batching {
-            publisher.hand_over();
+        if publisher.batching {
+            publisher.writer.append(self.header);
+        } else {
+            publisher.writer.append_committed(self.header);
+            publisher.after_commit();
         }
     }
 

@@ -25,7 +25,7 @@ pub struct Session {
     doorbells: Vec<OwnedFd>,
     /// Routes to give back with the next one that is prepared.
     dropped_routes: Mutex<Vec<u32>>,
-    max_request_bytes: usize,
+    pub max_request_bytes: usize,
     pub max_message_bytes: usize,
     pub fence: Fence,
     pub wait: WaitStrategy,

@@ -147,17 +147,6 @@ impl Region {
             std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
         }
     }
-
-    /// Starts to take ownership of the cache line at `offset`, which may be out of bounds.
-    #[inline(always)]
-    pub fn prefetch_to_write(&self, offset: usize) {
-        let _address = self.map.as_ptr().wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: A prefetch is a hint that never faults. Processors without it decode a no-op.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
-        }
-    }
 }
 
 /// A range of bytes that another process may be writing. It can be copied, never borrowed, so a

@@ -23,8 +23,11 @@ const fn first_position(capacity: usize) -> u64 {
     (capacity as u64).wrapping_neg()
 }
 
-/// How far ahead a writer takes ownership of cache lines, so that its stores do not wait for the reader's core.
-const WRITE_AHEAD_BYTES: usize = 1024;
+const CACHE_LINE_BYTES: usize = 64;
+/// A writer keeps at least this much ahead of it in its own cache, and takes over this much at a
+/// time: see [`Writer::take_lines_ahead`].
+const MIN_OWNED_BYTES: usize = 256;
+const OWNED_STEP_BYTES: usize = 2048;
 
 /// The other side wrote something impossible.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, thiserror::Error)]
@@ -40,6 +43,8 @@ pub struct Writer {
     offset: usize,
     /// Frames may end at or before this offset without a look at the reader.
     limit: usize,
+    /// The cache lines before this offset were last written by this side.
+    owned: usize,
     lap_bytes: usize,
     /// The mark that `commit` will store, or zero, and its offset.
     first_mark: u64,
@@ -51,7 +56,7 @@ impl Writer {
     pub fn new(frames: Region, signals: SignalsPage, lap_bytes: usize) -> Writer {
         let lap_start = first_position(frames.size());
         let mut writer =
-            Writer { frames, signals, lap_start, offset: 0, limit: 0, lap_bytes: 0, first_mark: 0, first_offset: 0 };
+            Writer { frames, signals, lap_start, offset: 0, limit: 0, owned: 0, lap_bytes: 0, first_mark: 0, first_offset: 0 };
         writer.set_lap_bytes(lap_bytes);
         writer
     }
@@ -117,7 +122,7 @@ impl Writer {
             obstacle = Some(self.offset - unreleased);
             self.put_mark(Header::new(kind::WRAP, 0, 0, 0, 0).mark);
             self.lap_start = self.lap_start.wrapping_add(capacity as u64);
-            self.offset = 0;
+            (self.offset, self.limit, self.owned) = (0, 0, 0);
             self.commit();
         }
         let free_end = obstacle.unwrap_or(capacity).saturating_sub(HEADER_BYTES);
@@ -139,9 +144,23 @@ impl Writer {
     pub fn append(&mut self, header: Header) {
         debug_assert!(header.stride() <= self.room());
         self.frames.store(self.offset + 8, header.detail, Relaxed);
+        let follows_another = self.has_uncommitted();
         self.put_mark(header.mark);
         self.offset += header.stride();
-        self.frames.prefetch_to_write(self.offset + WRITE_AHEAD_BYTES);
+        // A lone frame goes out first, and `commit` sees to this.
+        if follows_another {
+            self.keep_lines_ahead();
+        }
+    }
+
+    /// [`Writer::append`] and [`Writer::commit`] in fewer stores, when nothing is uncommitted.
+    #[inline(always)]
+    pub fn append_committed(&mut self, header: Header) {
+        debug_assert!(header.stride() <= self.room() && !self.has_uncommitted());
+        let (start, end) = (self.offset, self.offset + header.stride());
+        self.frames.store(start + 8, header.detail, Relaxed);
+        self.offset = end;
+        self.expose(start, header.mark, end);
     }
 
     /// Adds copies of the frames of `run`, for which there is room.
@@ -150,10 +169,14 @@ impl Writer {
         assert!(run.bytes() <= self.room());
         self.frames.write(self.offset + run.header.body_offset(), run.bodies);
         self.frames.write(self.offset + HEADER_BYTES, run.metadata.into());
+        if run.count == 1 {
+            return self.append(run.header);
+        }
         let (header, end) = (run.header, self.offset + run.bytes());
-        self.append(header);
+        self.frames.store(self.offset + 8, header.detail, Relaxed);
+        self.put_mark(header.mark);
         // The copy took along the headers between the bodies, which the source may have changed.
-        let mut offset = self.offset;
+        let mut offset = self.offset + header.stride();
         while offset < end {
             self.frames.store(offset, header.mark, Relaxed);
             self.frames.store(offset + 8, header.detail, Relaxed);
@@ -181,10 +204,38 @@ impl Writer {
     #[inline(always)]
     pub fn commit(&mut self) {
         if self.has_uncommitted() {
-            self.frames.store(self.offset, 0, Relaxed);
-            // ORDERING(frame-visible): pairs with the Acquire load in `Reader::peek`.
-            self.frames.store(self.first_offset, self.first_mark, Release);
-            self.first_mark = 0;
+            let mark = std::mem::take(&mut self.first_mark);
+            self.expose(self.first_offset, mark, self.offset);
+        }
+    }
+
+    /// Shows the reader the frames from `start`, whose mark is `mark`, to `end`.
+    #[inline(always)]
+    fn expose(&mut self, start: usize, mark: u64, end: usize) {
+        self.frames.store(end, 0, Relaxed);
+        // ORDERING(frame-visible): pairs with the Acquire load in `Reader::peek`.
+        self.frames.store(start, mark, Release);
+        self.keep_lines_ahead();
+    }
+
+    #[inline(always)]
+    fn keep_lines_ahead(&mut self) {
+        if self.offset + MIN_OWNED_BYTES > self.owned {
+            self.take_lines_ahead();
+        }
+    }
+
+    /// Stores to each of the next free cache lines, which the reader has had since the last lap.
+    ///
+    /// A core waits for as many lines at once as its store queue names. The stores of a few frames
+    /// fill that queue, but these fetch dozens of lines together, which triples the rate between
+    /// distant cores. A prefetch does not do it: it is dropped if the line is here, though shared.
+    #[inline(never)]
+    fn take_lines_ahead(&mut self) {
+        let start = self.owned.max(self.offset + HEADER_BYTES).next_multiple_of(CACHE_LINE_BYTES);
+        self.owned = self.limit.min(start + OWNED_STEP_BYTES);
+        for offset in (start..self.owned).step_by(CACHE_LINE_BYTES) {
+            self.frames.store(offset, 0, Relaxed);
         }
     }
 
