@@ -127,12 +127,13 @@ impl Broker {
         self.check_ring_count()?;
         let (writer, descriptors) = self.ring_sizes.delivery().map_err(out_of_resources)?;
         let (id, router) = (self.new_id(), self.home(queue));
+        let pool = self.fleet.pool(router).map_err(out_of_resources)?;
         let outlet = Outlet::new(writer, fence, client, id);
         self.fleet.on(router, move |router| router.add_consumer(queue, outlet));
         self.consumers.entry(queue).or_default().insert(id, client);
         self.client(client).consumers.insert(id, queue);
         let reply = Reply::Consumer { id, router: router as u32, lap_bytes: MIN_LAP_BYTES as u64 };
-        Ok(Answer { reply, descriptors: descriptors.into() })
+        Ok(Answer { reply, descriptors: descriptors.into_iter().chain([pool]).collect() })
     }
 
     pub fn close_consumer(&mut self, client: ClientId, id: HandleId, unseen_from: Option<u64>) {

@@ -16,6 +16,7 @@ use tokio::sync::mpsc::UnboundedSender;
 struct Member {
     mailbox: Arc<Mailbox>,
     porch: Arc<Porch>,
+    pool: OwnedFd,
     seat: Option<Seat>,
     thread: JoinHandle<()>,
 }
@@ -47,7 +48,7 @@ impl Fleet {
         let mailboxes = io::Result::<Vec<_>>::from_iter(mailboxes)?;
         let mut fleet = Fleet { members: Vec::new(), fence: Fence::available() };
         let routers = Router::fleet(&mailboxes, &settings.limits, fleet.fence, faults)?;
-        for (((router, mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
+        for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let (core, wait, own_porch) = (seat.as_ref().map(|seat| seat.core), settings.wait, porch.clone());
             let thread = thread::Builder::new().name(format!("router-{}", fleet.len())).spawn(move || {
                 if let Some(id) = core.filter(|&id| !core_affinity::set_for_current(core_affinity::CoreId { id })) {
@@ -58,7 +59,7 @@ impl Fleet {
                     std::process::abort();
                 }
             })?;
-            fleet.members.push(Member { mailbox, porch, seat, thread });
+            fleet.members.push(Member { mailbox, porch, pool, seat, thread });
         }
         Ok(fleet)
     }
@@ -74,6 +75,11 @@ impl Fleet {
     /// A new doorbell for each router, to give to a client.
     pub fn doorbells(&self) -> io::Result<Vec<OwnedFd>> {
         self.members.iter().map(|member| member.porch.add_doorbell()).collect()
+    }
+
+    /// A descriptor of a router's pool, to give to a consumer.
+    pub fn pool(&self, router: usize) -> io::Result<OwnedFd> {
+        self.members[router].pool.try_clone()
     }
 
     /// Has one router run `job` on each turn until it gives a result.

@@ -33,7 +33,7 @@ impl Segment {
         let bodies = &rest[..(count - 1) * header.stride() + header.body_len()];
         let route = if header.route() == 0 { None } else { self.routes.get(route) };
         let run = Run { header, metadata, bodies: bodies.into(), count };
-        (Parcel { run, route }, PREFIX_BYTES + metadata.len() + bodies.len())
+        (Parcel::new(run, route), PREFIX_BYTES + metadata.len() + bodies.len())
     }
 
     fn bytes(&self) -> usize {
@@ -63,7 +63,7 @@ impl Backlog {
 
     /// Copies messages to the back.
     #[inline]
-    pub fn push(&mut self, Parcel { run, route }: &Parcel<'_>) {
+    pub fn push(&mut self, Parcel { run, route, .. }: &Parcel<'_>) {
         let len = PREFIX_BYTES + run.metadata.len() + run.bodies.size();
         if self.segments.back().is_none_or(|last| last.runs.capacity() - last.runs.len() < len) {
             let runs = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(len) / len * len);
@@ -124,7 +124,7 @@ mod tests {
         let header = Header::new(kind::MESSAGE, 7, 0, 0, n * n);
         let bodies = vec![n as u8; 2 * header.stride() + n * n];
         let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), count: 3 };
-        backlog.push(&Parcel { run, route: Some(&route) });
+        backlog.push(&Parcel::new(run, Some(&route)));
     }
 
     #[test]

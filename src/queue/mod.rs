@@ -10,7 +10,7 @@ mod parcel;
 
 pub use backlog::Backlog;
 pub use budget::{Budget, Gauge};
-pub use parcel::{Parcel, RouteName};
+pub use parcel::{Parcel, Pooled, RouteName};
 
 use ringway_ipc::QueueCounts;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub trait Outlet {
     /// Takes the one message of `parcel` if it has room and holds fewer than `credit` unsettled.
     fn offer_within(&mut self, credit: u64, parcel: &Parcel<'_>, context: &mut Self::Context) -> bool;
     /// How many messages it has taken, and how many of those are settled.
-    fn taken_and_settled(&mut self) -> (u64, u64);
+    fn taken_and_settled(&mut self, context: &Self::Context) -> (u64, u64);
 }
 
 /// A queue.
@@ -115,10 +115,10 @@ impl<O: Outlet> Queue<O> {
     }
 
     /// Removes the consumer at `index`. What `unsettled` finds in it goes to the front of the queue.
-    pub fn detach(&mut self, index: usize, unsettled: impl FnOnce(&mut O) -> Backlog) -> O {
+    pub fn detach(&mut self, index: usize, context: &O::Context, unsettled: impl FnOnce(&mut O) -> Backlog) -> O {
         let mut outlet = self.outlets.remove(index);
         let unsettled = unsettled(&mut outlet);
-        self.settled_by_former_outlets += outlet.taken_and_settled().0 - unsettled.count();
+        self.settled_by_former_outlets += outlet.taken_and_settled(context).0 - unsettled.count();
         self.backlog.prepend(unsettled);
         self.gauge.set(self.backlog.bytes());
         outlet
@@ -132,8 +132,8 @@ impl<O: Outlet> Queue<O> {
     }
 
     /// The counts, as of now.
-    pub fn counts(&mut self) -> QueueCounts {
-        let (taken, settled) = (self.outlets.iter_mut().map(Outlet::taken_and_settled))
+    pub fn counts(&mut self, context: &O::Context) -> QueueCounts {
+        let (taken, settled) = (self.outlets.iter_mut().map(|outlet| outlet.taken_and_settled(context)))
             .fold((0, 0), |sum, (taken, settled)| (sum.0 + taken, sum.1 + settled));
         QueueCounts {
             routed: self.routed,

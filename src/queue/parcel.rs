@@ -20,6 +20,14 @@ impl RouteName {
     }
 }
 
+/// A copy of a run that several consumers can read.
+pub struct Pooled {
+    /// Where it is in the router's pool.
+    pub offset: usize,
+    /// Keeps it there.
+    pub lease: Arc<()>,
+}
+
 /// A run of checked messages, with the meaning of their route id if they have one.
 #[derive(Clone, Copy)]
 pub struct Parcel<'a> {
@@ -27,9 +35,17 @@ pub struct Parcel<'a> {
     pub run: Run<'a>,
     /// Present exactly if the frames have a route id.
     pub route: Option<&'a Arc<RouteName>>,
+    /// A copy of exactly these frames.
+    pub pooled: Option<&'a Pooled>,
 }
 
 impl<'a> Parcel<'a> {
+    /// With no pooled copy.
+    #[inline(always)]
+    pub fn new(run: Run<'a>, route: Option<&'a Arc<RouteName>>) -> Parcel<'a> {
+        Parcel { run, route, pooled: None }
+    }
+
     /// The number of messages.
     #[inline(always)]
     pub fn count(&self) -> usize {
@@ -39,7 +55,7 @@ impl<'a> Parcel<'a> {
     /// `count` messages, at least 1, from message `first` on.
     #[inline(always)]
     pub fn part(&self, first: usize, count: usize) -> Parcel<'a> {
-        Parcel { run: self.run.part(first, count), route: self.route }
+        Parcel::new(self.run.part(first, count), self.route)
     }
 
     /// Exchange, key and properties. `None` if the metadata is cut short.

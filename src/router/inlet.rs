@@ -54,7 +54,7 @@ impl Returns {
             run.body(index).append_to(&mut returned.body);
             let body = ringway_ipc::control::encode(&returned).expect("a message is far below rkyv's 2 GiB");
             let run = Run::single(kind::MESSAGE, 0, 0, &[0, 0], body.as_slice().into());
-            self.queue.enqueue(&Parcel { run, route: None }, context);
+            self.queue.enqueue(&Parcel::new(run, None), context);
         }
         self.posted += run.count as u64;
         self.rejected += if *reason == Refusal::Unroutable { 0 } else { run.count as u64 };

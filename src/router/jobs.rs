@@ -93,7 +93,7 @@ impl Router {
     }
 
     pub fn counts(&mut self, id: QueueId) -> QueueCounts {
-        self.switch.queues.with(id, |queue, _| queue.counts()).unwrap_or_default()
+        self.switch.queues.with(id, |queue, context| queue.counts(context)).unwrap_or_default()
     }
 
     /// Adds a consumer, and gives it a first batch, so that its first poll finds what was waiting.
@@ -108,7 +108,7 @@ impl Router {
     pub fn remove_consumer(&mut self, id: QueueId, consumer: HandleId, unseen_from: Option<u64>) -> Option<Outlet> {
         self.switch.queues.with(id, |queue, context| {
             let index = queue.outlets().iter().position(|outlet| outlet.id == consumer)?;
-            let mut outlet = queue.detach(index, |outlet| outlet.unsettled(unseen_from));
+            let mut outlet = queue.detach(index, context, |outlet| outlet.unsettled(unseen_from, context));
             outlet.close(0, context);
             Some(outlet)
         })?

@@ -17,7 +17,7 @@ pub fn link(sizes: &RingSizes, doorbell: Doorbell, fence: Fence) -> io::Result<(
     let (writer, reader) = sizes.link()?;
     Ok((
         LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new() },
-        LinkIn { reader, targets: Vec::new() },
+        LinkIn { reader, targets: Vec::new(), encoded_targets: Vec::new() },
     ))
 }
 
@@ -52,7 +52,7 @@ impl LinkOut {
     pub fn send(&mut self, run: &Run<'_>) {
         if self.staged != self.current {
             let header = self.targets_header();
-            let (slots, _) = self.writer.claim(header).1.as_chunks_mut();
+            let (slots, _) = self.writer.claim_body(header).as_chunks_mut();
             slots.iter_mut().zip(&self.staged).for_each(|(slot, queue)| *slot = queue.0.to_ne_bytes());
             self.writer.append(header);
             self.current.clone_from(&self.staged);
@@ -93,18 +93,19 @@ impl LinkOut {
 pub struct LinkIn {
     pub reader: Reader,
     pub targets: Vec<QueueId>,
+    encoded_targets: Vec<u8>,
 }
 
 impl LinkIn {
     /// Acts on the next frame if it is no message.
-    pub fn obey(&mut self, header: Header, scratch: &mut Vec<u8>) {
+    pub fn obey(&mut self, header: Header) {
         if header.kind() == kind::WRAP {
             return self.reader.wrap();
         }
-        scratch.clear();
-        self.reader.frame(header).body().append_to(scratch);
+        self.encoded_targets.clear();
+        self.reader.frame(header).body().append_to(&mut self.encoded_targets);
         self.targets.clear();
-        self.targets.extend(scratch.as_chunks().0.iter().map(|&bytes| QueueId(u32::from_ne_bytes(bytes))));
+        self.targets.extend(self.encoded_targets.as_chunks().0.iter().map(|&bytes| QueueId(u32::from_ne_bytes(bytes))));
         self.reader.advance(header.stride());
     }
 }

@@ -10,11 +10,14 @@ mod jobs;
 mod laps;
 mod link;
 mod mailbox;
+mod memo;
 mod outlet;
 mod pace;
+mod pool;
 mod queues;
 mod rings;
 mod run;
+mod scratch;
 mod switch;
 
 pub use doorbell::{Doorbell, Porch};
@@ -30,6 +33,7 @@ use crate::settings::Limits;
 use link::LinkIn;
 use ringway_ipc::shm::ring::Corrupt;
 use ringway_ipc::shm::signals::{Fence, notice};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use switch::Switch;
 use tokio::sync::mpsc::UnboundedSender;
@@ -73,13 +77,13 @@ pub struct Router {
 }
 
 impl Router {
-    /// Makes one router for each of `mailboxes`, all linked to each other.
+    /// Makes one router for each of `mailboxes`, all linked to each other. Each comes with its pool's descriptor.
     pub fn fleet(
         mailboxes: &[Arc<Mailbox>],
         limits: &Limits,
         fence: Fence,
         faults: &UnboundedSender<Fault>,
-    ) -> std::io::Result<Vec<Router>> {
+    ) -> std::io::Result<Vec<(Router, OwnedFd)>> {
         let sizes = RingSizes::new(limits);
         let mut incoming = Vec::from_iter(mailboxes.iter().map(|_| Vec::new()));
         let mut outgoing = Vec::from_iter(mailboxes.iter().map(|_| Vec::from_iter(mailboxes.iter().map(|_| None))));
@@ -92,8 +96,10 @@ impl Router {
         }
         let routers = mailboxes.iter().zip(incoming).zip(outgoing).map(|((mailbox, links), outgoing)| {
             let laps = laps::Laps::new(limits.max_ring_bytes / mailboxes.len());
-            let queues = queues::Queues::new(outgoing, outlet::Context { laps, congested: false, faults: Vec::new() });
-            Router {
+            let (pool, descriptor) = pool::Pool::new()?;
+            let queues =
+                queues::Queues::new(outgoing, outlet::Context { laps, pool, congested: false, faults: Vec::new() });
+            let router = Router {
                 inlets: Vec::new(),
                 hot: 0,
                 next_cold: 0,
@@ -106,9 +112,10 @@ impl Router {
                 congested: false,
                 paused: false,
                 stopping: false,
-            }
+            };
+            Ok((router, descriptor))
         });
-        Ok(routers.collect())
+        routers.collect()
     }
 
     /// Serves the busy rings and a few of the quiet ones. Returns whether there was any work.

@@ -6,8 +6,9 @@
 //! only up to such a checkpoint, and starts every walk from one.
 
 use super::laps::{Lap, Laps};
+use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
-use crate::queue::{self, Backlog, Parcel, RouteName};
+use crate::queue::{self, Backlog, Parcel, Pooled, RouteName};
 use foldhash::HashMap;
 use ringway_ipc::shm::frame::{Run, flag, kind};
 use ringway_ipc::shm::ring::{Corrupt, Frame, Writer};
@@ -21,6 +22,7 @@ const CHECKPOINTS_PER_LAP: usize = 8;
 /// What the outlets of one router share.
 pub struct Context {
     pub laps: Laps,
+    pub pool: Pool,
     /// Set when a consumer is found to lag, for the publisher that is being served to hear of.
     pub congested: bool,
     pub faults: Vec<Fault>,
@@ -48,6 +50,8 @@ pub struct Outlet {
     routes: HashMap<u32, Arc<RouteName>>,
     /// Earlier meanings that frames in the ring may still have: where each ended, its id, the name.
     former_routes: VecDeque<(u64, u32, Arc<RouteName>)>,
+    /// Leases on the pool, each with the position after the last frame that needs it.
+    leases: VecDeque<(u64, Arc<()>)>,
     /// The last checkpoint that the consumer is known to have passed, and those after it.
     passed: Checkpoint,
     ahead: VecDeque<Checkpoint>,
@@ -68,6 +72,7 @@ impl Outlet {
             last_route: None,
             routes: HashMap::default(),
             former_routes: VecDeque::new(),
+            leases: VecDeque::new(),
             ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
             lap: Lap::default(),
             has_lagged: false,
@@ -106,17 +111,17 @@ impl Outlet {
     }
 
     /// Copies out the messages that are not settled. Those before `unseen_from` count as redelivered.
-    pub fn unsettled(&mut self, unseen_from: Option<u64>) -> Backlog {
+    pub fn unsettled(&mut self, unseen_from: Option<u64>, context: &Context) -> Backlog {
         self.writer.commit();
         let released = self.catch_up().unwrap_or(self.passed.position);
         let (mut backlog, mut metadata) = (Backlog::default(), Vec::new());
-        for (position, frame) in self.messages().filter(|&(position, _)| !before(position, released)) {
+        for (position, frame) in self.messages(&context.pool).filter(|&(position, _)| !before(position, released)) {
             metadata.clear();
             frame.metadata().append_to(&mut metadata);
             let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
             let (id, flags) = (frame.header.route(), frame.header.flags() | if seen { flag::REDELIVERED } else { 0 });
             let run = Run::single(kind::MESSAGE, id, flags, &metadata, frame.body());
-            backlog.push(&Parcel { run, route: self.route_at(position, id) });
+            backlog.push(&Parcel::new(run, self.route_at(position, id)));
         }
         backlog
     }
@@ -128,15 +133,32 @@ impl Outlet {
     }
 
     /// The messages from the last passed checkpoint on, with their positions. All are committed.
-    fn messages(&self) -> impl Iterator<Item = (u64, Frame<'_>)> {
-        let mut next = self.passed.position;
+    fn messages<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = (u64, Frame<'a>)> {
+        let (mut next, mut pooled) = (self.passed.position, 0..0);
         let frames = std::iter::from_fn(move || {
             let position = Some(next).filter(|&position| position != self.writer.position())?;
-            let frame;
-            (frame, next) = self.writer.frame_at(position);
+            if pooled.is_empty() {
+                let (frame, after) = self.writer.frame_at(position);
+                if frame.header.kind() != kind::POOLED {
+                    next = after;
+                    return Some((position, frame));
+                }
+                pooled = frame.header.detail as usize..frame.header.detail as usize + frame.header.stride();
+            }
+            let frame = Frame::at(pool.region(), pooled.start);
+            pooled.start += frame.header.stride();
+            next = position.wrapping_add(frame.header.stride() as u64);
             Some((position, frame))
         });
         frames.filter(|(_, frame)| frame.header.kind() == kind::MESSAGE)
+    }
+
+    /// Gives up the leases that the consumer is done with, if it holds any.
+    pub fn return_leases(&mut self, context: &mut Context) {
+        if !self.leases.is_empty() {
+            self.checkpoint();
+            self.catch_up_or_report(context);
+        }
     }
 
     fn checkpoint(&mut self) {
@@ -155,6 +177,9 @@ impl Outlet {
         }
         while self.former_routes.front().is_some_and(|&(end, ..)| !before(self.passed.position, end)) {
             self.former_routes.pop_front();
+        }
+        while self.leases.front().is_some_and(|&(end, _)| !before(self.passed.position, end)) {
+            self.leases.pop_front();
         }
         Ok(released)
     }
@@ -214,6 +239,21 @@ impl Outlet {
         true
     }
 
+    /// Points the consumer at a run in the pool, if there is room for all of it.
+    #[inline(never)]
+    fn offer_pooled(&mut self, pooled: &Pooled, run: &Run<'_>, context: &mut Context) -> bool {
+        if run.bytes() > self.writer.room() && !self.refill(run.bytes(), context) {
+            return false;
+        }
+        self.writer.append_pooled(pooled.offset, run.bytes());
+        self.taken += run.count as u64;
+        match self.leases.back_mut() {
+            Some((end, lease)) if Arc::ptr_eq(lease, &pooled.lease) => *end = self.writer.position(),
+            _ => self.leases.push_back((self.writer.position(), pooled.lease.clone())),
+        }
+        true
+    }
+
     #[inline(never)]
     fn offer_in_parts(&mut self, run: &Run<'_>, context: &mut Context) -> usize {
         let (stride, mut accepted) = (run.header.stride(), 0);
@@ -238,6 +278,9 @@ impl queue::Outlet for Outlet {
         {
             return 0;
         }
+        if parcel.pooled.is_some_and(|pooled| self.offer_pooled(pooled, &parcel.run, context)) {
+            return parcel.count();
+        }
         if parcel.run.bytes() > self.writer.room() {
             return self.offer_in_parts(&parcel.run, context);
         }
@@ -253,10 +296,11 @@ impl queue::Outlet for Outlet {
         (has_credit(self) || self.catch_up_or_report(context) && has_credit(self)) && self.offer(parcel, context) == 1
     }
 
-    fn taken_and_settled(&mut self) -> (u64, u64) {
+    fn taken_and_settled(&mut self, context: &Context) -> (u64, u64) {
         self.commit();
         let released = self.catch_up().unwrap_or(self.passed.position);
-        let since_checkpoint = self.messages().take_while(|&(position, _)| before(position, released)).count();
+        let since_checkpoint =
+            self.messages(&context.pool).take_while(|&(position, _)| before(position, released)).count();
         (self.taken, self.passed.taken + since_checkpoint as u64)
     }
 }

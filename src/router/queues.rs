@@ -3,6 +3,7 @@
 use super::BATCH_BYTES;
 use super::link::LinkOut;
 use super::outlet::{Context, Outlet};
+use super::pool::Pool;
 use crate::queue::{Gauge, Parcel, Queue};
 use crate::topology::QueueId;
 use std::sync::Arc;
@@ -49,6 +50,8 @@ pub struct Queues {
     /// Those that have both a backlog and consumers.
     waiting: Vec<QueueId>,
     next_waiting: usize,
+    /// How often the pool was full since leases were last collected.
+    pool_misses: usize,
     /// One for each router. Our own is `None`.
     pub links: Vec<Option<LinkOut>>,
     /// The full queues that were given messages, for the publisher that is being served.
@@ -61,7 +64,17 @@ pub struct Queues {
 impl Queues {
     pub fn new(links: Vec<Option<LinkOut>>, context: Context) -> Queues {
         let (touched, waiting, obstacles) = Default::default();
-        Queues { slots: Vec::new(), touched, waiting, next_waiting: 0, links, obstacles, crossed: false, context }
+        Queues {
+            slots: Vec::new(),
+            touched,
+            waiting,
+            next_waiting: 0,
+            pool_misses: 0,
+            links,
+            obstacles,
+            crossed: false,
+            context,
+        }
     }
 
     /// Puts `slot` in the place of `id`, and returns what was there.
@@ -96,6 +109,31 @@ impl Queues {
     /// Gives `parcel` to those of `targets` that live on this router.
     #[inline(always)]
     pub fn deliver_here(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) {
+        if Pool::suits(&parcel.run, targets.len()) {
+            self.deliver_through_pool(*parcel, targets);
+        } else {
+            self.enqueue(parcel, targets);
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_through_pool(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
+        let pooled = self.context.pool.add(&parcel.run);
+        self.enqueue(&Parcel { pooled: pooled.as_ref(), ..parcel }, targets);
+        self.pool_misses += usize::from(pooled.is_none());
+        // Consumers that have gone quiet keep their leases until they are asked. Asking them all is
+        // spread over so many misses that it adds a constant to each.
+        if self.pool_misses > self.slots.len() {
+            self.pool_misses = 0;
+            for slot in &mut self.slots {
+                let Slot::Here(resident) = slot else { continue };
+                resident.queue.outlets().iter_mut().for_each(|outlet| outlet.return_leases(&mut self.context));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) {
         for &id in targets {
             let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize) else { continue };
             if resident.queue.has_backlog() {

@@ -3,14 +3,19 @@
 use super::BATCH_BYTES;
 use super::inlet::{Inlet, Origin, Returns};
 use super::link::LinkIn;
+use super::memo::Memo;
 use super::queues::Queues;
+use super::scratch::Scratch;
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{self, Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId};
 use ringway_ipc::Refusal;
-use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Run, flag, kind};
 use ringway_ipc::shm::ring::{Corrupt, Reader};
 use std::sync::Arc;
+
+/// About as far as the router gets in the time that a line takes between distant cores.
+const PREFETCH_BYTES: usize = 1024;
 
 /// A prepared route, and where it led when the tables last changed.
 pub struct Route {
@@ -28,16 +33,16 @@ pub struct Switch {
     routes: Vec<Option<Route>>,
     /// For each exchange, the messages that reached no queue.
     unroutable: Vec<u64>,
-    /// The private copy of the metadata in hand.
-    metadata: Vec<u8>,
+    memo: Memo,
+    metadata: Scratch,
     max_message_bytes: usize,
     pub queues: Queues,
 }
 
 impl Switch {
     pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
-        let (routes, unroutable, metadata) = Default::default();
-        Switch { tables, epoch: 1, routes, unroutable, metadata, max_message_bytes, queues }
+        let (routes, unroutable, memo, metadata) = Default::default();
+        Switch { tables, epoch: 1, routes, unroutable, memo, metadata, max_message_bytes, queues }
     }
 
     pub fn apply(&mut self, change: &Change) {
@@ -82,6 +87,11 @@ impl Switch {
             {
                 return Err(Corrupt("a frame's kind, flags or size are not allowed"));
             }
+            if bytes > 0 {
+                // Only in a stream: a lone message's publisher owns those lines, and should keep them.
+                inlet.reader.prefetch(PREFETCH_BYTES);
+                inlet.reader.prefetch(PREFETCH_BYTES + 64);
+            }
             let count = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?;
             if count == 0 {
                 break;
@@ -106,11 +116,12 @@ impl Switch {
         routed: u64,
         returns: &mut Returns,
     ) -> Result<usize, Corrupt> {
-        let run = private_run(reader, header, &mut self.metadata);
+        self.metadata.load(reader.frame(header));
+        let run = reader.run(header, self.metadata.bytes(), BATCH_BYTES);
         let (route, resolution) = match header.route() {
             0 => {
-                let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
-                (None, self.tables.resolve(origin.vhost, metadata))
+                let resolution = self.memo.resolve(&mut self.tables, self.epoch, origin.vhost, &self.metadata);
+                (None, resolution.ok_or(Corrupt("a frame's names are cut short"))?)
             }
             id => {
                 let route = self.routes.get_mut(id as usize).and_then(Option::as_mut);
@@ -120,10 +131,10 @@ impl Switch {
                 (Some(name), resolution)
             }
         };
-        let parcel = Parcel { run, route };
+        let parcel = Parcel::new(run, route);
         let delivered = match resolution {
             Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(&parcel, queues),
-            _ => divert(&parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
+            _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
         };
         Ok(if delivered { run.count } else { 0 })
     }
@@ -134,14 +145,15 @@ impl Switch {
         while bytes < BATCH_BYTES {
             let Some(header) = link.reader.peek().expect("only routers write a link") else { break };
             if header.kind() != kind::MESSAGE {
-                link.obey(header, &mut self.metadata);
+                link.obey(header);
                 bytes += header.stride();
                 continue;
             }
-            let run = private_run(&link.reader, header, &mut self.metadata);
+            self.metadata.load(link.reader.frame(header));
+            let run = link.reader.run(header, self.metadata.bytes(), BATCH_BYTES);
             // A route is freed only after the links are drained of it.
             let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
-            self.queues.deliver_here(&Parcel { run, route }, &link.targets);
+            self.queues.deliver_here(&Parcel::new(run, route), &link.targets);
             let run_bytes = run.bytes();
             link.reader.advance(run_bytes);
             bytes += run_bytes;
@@ -180,19 +192,11 @@ impl Route {
     }
 }
 
-/// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.
-#[inline(always)]
-fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>) -> Run<'a> {
-    metadata.clear();
-    reader.frame(header).metadata().append_to(metadata);
-    reader.run(header, metadata, BATCH_BYTES)
-}
-
 /// Deals with messages that are refused, reach no queue or have a BCC header to lose.
 /// Returns false if a link has no room.
 #[inline(never)]
 fn divert(
-    parcel: &Parcel<'_>,
+    parcel: Parcel<'_>,
     resolution: Result<Resolution<'_>, Box<Refusal>>,
     queues: &mut Queues,
     unroutable: &mut [u64],
@@ -219,5 +223,5 @@ fn divert(
     // Having properties, the run is a single message.
     let metadata = metadata.to_vec();
     let run = Run::single(kind::MESSAGE, 0, run.header.flags(), &metadata, run.body(0));
-    queues.deliver(&Parcel { run, route: None }, resolution.queues)
+    queues.deliver(&Parcel::new(run, None), resolution.queues)
 }

@@ -77,9 +77,7 @@ impl Consumer {
         }
         let mut count = 0;
         while let Some(header) = next.filter(|_| count < max) {
-            self.inbox.advance(header);
-            handle(self.inbox.message(header));
-            count += 1;
+            count += self.inbox.read_alike(header, max - count, &mut handle);
             next = self.inbox.peek()?;
         }
         Ok(count)
@@ -99,7 +97,7 @@ impl Consumer {
 
     #[inline(always)]
     fn deliver(&mut self, header: Header) -> Delivery<'_> {
-        self.inbox.advance(header);
+        self.inbox.advance(header.stride());
         Delivery { inbox: &mut self.inbox, header }
     }
 

@@ -11,8 +11,9 @@ use super::session::Session;
 use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, kind};
 use crate::shm::memory::{Access, Region, SignalsPage};
-use crate::shm::ring::{Frame, Reader, Writer};
+use crate::shm::ring::{Corrupt, Frame, Reader, Writer};
 use crate::shm::signals::{Fence, Signals};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -39,6 +40,10 @@ pub fn open_writer(descriptors: &mut impl Iterator<Item = OwnedFd>, lap_bytes: u
 pub struct Inbox {
     reader: Reader,
     routes: RouteNames,
+    /// The router's pool, what is left of the run that is being read there, and whether the last message came from it.
+    pool: Option<Arc<Region>>,
+    pooled: Range<usize>,
+    in_pool: bool,
     /// Whether the reader has moved since it last released.
     unsettled: bool,
     fence: Fence,
@@ -47,6 +52,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// Maps the next ring of a reply. A consumer's has its router's pool after it.
     pub fn open(
         session: Arc<Session>,
         router: u32,
@@ -55,8 +61,17 @@ impl Inbox {
     ) -> Result<Inbox> {
         let (frames, signals) = map(descriptors, Access::ReadOnly)?;
         frames.prefault(prefault_bytes);
-        let reader = Reader::new(frames, signals);
-        Ok(Inbox { reader, routes: RouteNames::default(), unsettled: false, fence: session.fence, router, session })
+        Ok(Inbox {
+            reader: Reader::new(frames, signals),
+            routes: RouteNames::default(),
+            pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
+            pooled: 0..0,
+            in_pool: false,
+            unsettled: false,
+            fence: session.fence,
+            router,
+            session,
+        })
     }
 
     #[inline(always)]
@@ -70,7 +85,7 @@ impl Inbox {
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.reader.has_frame()
+        !self.pooled.is_empty() || self.reader.has_frame()
     }
 
     /// Gives the router back all that has been read, which settles it.
@@ -89,29 +104,29 @@ impl Inbox {
     /// Settles, then finds the next message, without moving past it.
     #[inline(always)]
     pub fn settle_and_peek(&mut self) -> Result<Option<Header>> {
-        loop {
-            self.settle();
-            match self.reader.peek()? {
-                Some(header) if header.kind() != kind::MESSAGE => self.obey(header)?,
-                found => return Ok(found),
-            }
-        }
+        self.settle();
+        let found = self.peek();
+        // The router may be waiting for the space of a wrap or a route that this passed.
+        self.settle();
+        found
     }
 
     /// Finds the next message, without moving past it or settling anything.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>> {
-        loop {
+        while self.pooled.is_empty() {
             match self.reader.peek()? {
                 Some(header) if header.kind() != kind::MESSAGE => self.obey(header)?,
                 found => return Ok(found),
             }
         }
+        Ok(self.pool.as_ref().map(|pool| Frame::at(pool, self.pooled.start).header))
     }
 
-    #[cold]
+    #[inline(never)]
     fn obey(&mut self, header: Header) -> Result<()> {
         match header.kind() {
+            kind::POOLED => return self.enter_pool(header),
             kind::WRAP => self.reader.wrap(),
             kind::ROUTE => {
                 let mut names = Vec::new();
@@ -125,19 +140,67 @@ impl Inbox {
         Ok(())
     }
 
-    /// Moves past the message that was just peeked at.
+    fn enter_pool(&mut self, header: Header) -> Result<()> {
+        let run = header.detail as usize..(header.detail as usize).saturating_add(header.stride());
+        if run.is_empty() || self.pool.as_ref().is_none_or(|pool| run.end > pool.size()) {
+            return Err(Corrupt("a run lies outside the pool").into());
+        }
+        self.pooled = run;
+        Ok(())
+    }
+
+    /// Moves past `bytes` of messages, from the one that was just peeked at.
     #[inline(always)]
-    pub fn advance(&mut self, header: Header) {
-        self.reader.advance(header.stride());
+    pub fn advance(&mut self, bytes: usize) {
+        self.in_pool = !self.pooled.is_empty();
+        self.pooled.start += if self.in_pool { bytes } else { 0 };
+        self.reader.advance(bytes);
         self.unsettled = true;
     }
 
     /// The message that was just advanced over, and is not yet settled.
     #[inline(always)]
     pub fn message(&self, header: Header) -> Message<'_> {
-        let frame: Frame<'_> = self.reader.previous_frame(header);
+        let frame = match &self.pool {
+            Some(pool) if self.in_pool => pool.span(self.pooled.start - header.stride(), header.stride()),
+            _ => self.reader.behind(header.stride()),
+        };
         // SAFETY: The frame is committed and not released: see the top of this file.
-        let (metadata, body) = unsafe { (frame.metadata().assume_stable(), frame.body().assume_stable()) };
-        Message { header, metadata, body, routes: &self.routes }
+        Message::new(header, unsafe { frame.assume_stable() }, &self.routes)
+    }
+
+    /// Hands out the message that was just peeked at and those like it, `max` at most and 1 at
+    /// least, and moves past them. Returns their number.
+    #[inline(always)]
+    pub fn read_alike(&mut self, header: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+        /// Moves past what was handed out, also if the handler panics.
+        struct Progress<'a>(&'a mut Inbox, usize);
+        impl Drop for Progress<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.advance(self.1);
+            }
+        }
+
+        let mut progress = Progress(self, 0);
+        let Progress(inbox, bytes) = &mut progress;
+        let max_bytes = max.min(MAX_ALIKE) * header.stride();
+        let frames = match &inbox.pool {
+            Some(pool) if !inbox.pooled.is_empty() => pool.span(inbox.pooled.start, inbox.pooled.len().min(max_bytes)),
+            _ => inbox.reader.alike(header, max_bytes.min(MAX_SCAN_BYTES)).0,
+        };
+        // SAFETY: The frames are committed and not released: see the top of this file.
+        let (mut frames, mut count) = (unsafe { frames.assume_stable() }, 0);
+        while let Some((frame, rest)) = frames.split_at_checked(header.stride()) {
+            *bytes += frame.len();
+            handle(Message::new(header, frame, &inbox.routes));
+            (frames, count) = (rest, count + 1);
+        }
+        count
     }
 }
+
+/// Keeps a size in bytes from overflowing.
+const MAX_ALIKE: usize = 1 << 20;
+/// Frames that were scanned should still be in the first-level cache when they are handled.
+const MAX_SCAN_BYTES: usize = 16 << 10;

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Refusal, Result};
 use crate::properties::Properties;
-use crate::shm::frame::{Header, Metadata, flag};
+use crate::shm::frame::{HEADER_BYTES, Header, Metadata, flag};
 use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
@@ -15,13 +15,19 @@ pub(super) type RouteNames = HashMap<u32, Box<[u8]>>;
 /// A message that is still in its consumer's ring. Nothing is copied or decoded until asked for.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
-    pub(super) header: Header,
-    pub(super) metadata: &'a [u8],
-    pub(super) body: &'a [u8],
-    pub(super) routes: &'a RouteNames,
+    header: Header,
+    metadata: &'a [u8],
+    body: &'a [u8],
+    routes: &'a RouteNames,
 }
 
 impl<'a> Message<'a> {
+    #[inline(always)]
+    pub(super) fn new(header: Header, frame: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
+        let metadata = &frame[HEADER_BYTES..HEADER_BYTES + header.metadata_len()];
+        Message { header, metadata, body: &frame[header.body_offset()..][..header.body_len()], routes }
+    }
+
     /// The body. It starts on a multiple of 16.
     #[inline(always)]
     pub fn body(&self) -> &'a [u8] {

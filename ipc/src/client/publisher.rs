@@ -196,11 +196,12 @@ impl Publisher {
             PropertySource::Encoded(encoded) => encoded,
             PropertySource::Plain(_) => &self.encoded_properties,
         };
-        let (metadata, _) = self.writer.claim(header);
         match envelope.address {
-            Address::Prepared(_) => metadata.copy_from_slice(properties),
+            Address::Prepared(_) if properties.is_empty() => {}
+            Address::Prepared(_) => self.writer.claim_metadata(header).copy_from_slice(properties),
             Address::Named { exchange, key } => {
-                Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties }.encode_into(metadata);
+                Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties }
+                    .encode_into(self.writer.claim_metadata(header));
             }
         }
         Ok(Claim { publisher: self, header })
@@ -389,7 +390,7 @@ impl Claim<'_> {
     /// The body, to be written. It starts on a multiple of 16.
     #[inline(always)]
     pub fn body(&mut self) -> &mut [u8] {
-        self.publisher.writer.claim(self.header).1
+        self.publisher.writer.claim_body(self.header)
     }
 
     /// Publishes the message.

@@ -4,14 +4,17 @@ use super::ConnectOptions;
 use crate::control::{self, Hello, Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::shm::backoff::WaitStrategy;
+use crate::shm::memory::Region;
 use crate::shm::signals::Fence;
+use foldhash::HashMap;
 use rkyv::util::AlignedVec;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use std::collections::hash_map::Entry;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// Something else may be listening on the socket, and never answer.
@@ -23,6 +26,8 @@ pub struct Session {
     turn: Mutex<()>,
     /// An eventfd for each router.
     doorbells: Vec<OwnedFd>,
+    /// The pool of each router that a consumer has been opened on.
+    pools: Mutex<HashMap<u32, Arc<Region>>>,
     /// Routes to give back with the next one that is prepared.
     dropped_routes: Mutex<Vec<u32>>,
     pub max_request_bytes: usize,
@@ -38,6 +43,7 @@ impl Session {
             socket: greet(&path)?,
             turn: Mutex::default(),
             doorbells: Vec::new(),
+            pools: Mutex::default(),
             dropped_routes: Mutex::default(),
             max_request_bytes: u32::MAX as usize,
             max_message_bytes: 0,
@@ -106,6 +112,14 @@ impl Session {
         reply.resize(u32::from_le_bytes(len) as usize, 0);
         control::receive_with_descriptors(&self.socket, &mut reply, descriptors)?;
         Ok((reply, complete))
+    }
+
+    /// A router's pool, which is mapped once however many consumers use it.
+    pub fn pool(&self, router: u32, descriptor: OwnedFd) -> io::Result<Arc<Region>> {
+        match lock(&self.pools).entry(router) {
+            Entry::Occupied(pool) => Ok(pool.get().clone()),
+            Entry::Vacant(place) => Ok(place.insert(Arc::new(Region::open_read_only(descriptor)?)).clone()),
+        }
     }
 
     /// Wakes a router.

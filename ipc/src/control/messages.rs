@@ -90,7 +90,7 @@ pub enum Reply {
         router: u32,
         lap_bytes: u64,
     },
-    /// Carries the frames and signals of the delivery ring.
+    /// Carries the frames and signals of the delivery ring, then the router's pool.
     Consumer {
         id: u64,
         router: u32,

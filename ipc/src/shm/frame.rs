@@ -35,6 +35,9 @@ pub mod kind {
     pub const ROUTE: u8 = 3;
     /// Between routers: the body lists the queues that the messages after it go to.
     pub const TARGETS: u8 = 4;
+    /// Stands for a run of messages in the router's pool, at the offset that its detail word gives.
+    /// Its stride is the run's size, so positions count those messages as if they were here.
+    pub const POOLED: u8 = 5;
 }
 
 /// A message's flags. 4 and 8 are kept for `persistent` and for a publish timestamp.
@@ -58,10 +61,12 @@ impl Header {
     /// The caller has checked that the frame is under 4 GiB and its metadata under 16 MiB.
     #[inline(always)]
     pub fn new(kind: u8, route: u32, flags: u8, metadata_len: usize, body_len: usize) -> Header {
-        let stride = HEADER_BYTES + align(metadata_len) + align(body_len);
+        // The narrowing lets the compiler see that the getters give these same numbers back.
+        let (metadata_len, body_len) = (metadata_len & 0xff_ffff, body_len as u32);
+        let stride = (HEADER_BYTES + align(metadata_len) + align(body_len as usize)) as u32;
         Header {
-            mark: u64::from(kind) | stride as u64 | u64::from(route) << 32 | u64::from(flags) << 56,
-            detail: body_len as u64 | (metadata_len as u64) << 32,
+            mark: u64::from(kind) | u64::from(stride) | u64::from(route) << 32 | u64::from(flags) << 56,
+            detail: u64::from(body_len) | (metadata_len as u64) << 32,
         }
     }
 

@@ -102,17 +102,17 @@ impl Region {
     /// Loads the word at `offset` with Relaxed ordering.
     #[inline(always)]
     pub fn load(&self, offset: usize) -> u64 {
-        let word = self.span(offset & !7, 8).start;
-        // SAFETY: In bounds by `span`, and aligned, as the mapping starts on a page.
-        unsafe { AtomicU64::from_ptr(word.cast_mut().cast()) }.load(Ordering::Relaxed)
+        assert!(offset | 7 < self.size());
+        // SAFETY: In bounds, and aligned, as the mapping starts on a page.
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset & !7).cast()) }.load(Ordering::Relaxed)
     }
 
     /// Stores the word at `offset`.
     #[inline(always)]
     pub fn store(&mut self, offset: usize, value: u64, ordering: Ordering) {
-        let word = self.writable(offset & !7, 8);
-        // SAFETY: In bounds and writable by `writable`, and aligned, as the mapping starts on a page.
-        unsafe { AtomicU64::from_ptr(word.cast()) }.store(value, ordering);
+        assert!(offset | 7 < self.writable_len);
+        // SAFETY: In bounds, writable, and aligned, as the mapping starts on a page.
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset & !7).cast()) }.store(value, ordering);
     }
 
     /// Copies `source` to `offset`.
@@ -133,7 +133,7 @@ impl Region {
 
     #[inline(always)]
     fn writable(&mut self, offset: usize, len: usize) -> *mut u8 {
-        assert!(len <= self.writable_len && offset <= self.writable_len - len);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.writable_len));
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
@@ -175,8 +175,18 @@ impl<'a> Span<'a> {
     /// The `len` bytes at `offset`, which the caller has checked to be inside.
     #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
-        assert!(len <= self.len && offset <= self.len - len);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
+    }
+
+    /// A private copy of the 16 bytes at `offset`.
+    #[inline(always)]
+    pub fn read_chunk(self, offset: usize) -> [u8; 16] {
+        // SAFETY: In bounds by `slice`. Any bytes are valid, and they need no alignment.
+        let chunk = unsafe { self.slice(offset, 16).start.cast::<[u8; 16]>().read() };
+        // Keeps the compiler from reading the original in place of the copy.
+        compiler_fence(Ordering::SeqCst);
+        chunk
     }
 
     /// Appends a private copy to `target`.

@@ -55,8 +55,17 @@ impl Writer {
     /// Takes a new, zeroed ring. It has no room until [`Writer::make_room`] is called.
     pub fn new(frames: Region, signals: SignalsPage, lap_bytes: usize) -> Writer {
         let lap_start = first_position(frames.size());
-        let mut writer =
-            Writer { frames, signals, lap_start, offset: 0, limit: 0, owned: 0, lap_bytes: 0, first_mark: 0, first_offset: 0 };
+        let mut writer = Writer {
+            frames,
+            signals,
+            lap_start,
+            offset: 0,
+            limit: 0,
+            owned: 0,
+            lap_bytes: 0,
+            first_mark: 0,
+            first_offset: 0,
+        };
         writer.set_lap_bytes(lap_bytes);
         writer
     }
@@ -130,13 +139,18 @@ impl Writer {
         self.room() >= bytes
     }
 
-    /// The metadata and body of the next frame, to fill in before [`Writer::append`]. There is room for it.
+    /// The metadata of the next frame, to fill in before [`Writer::append`]. There is room for the frame.
     #[inline(always)]
-    pub fn claim(&mut self, header: Header) -> (&mut [u8], &mut [u8]) {
-        assert!(header.stride() <= self.room());
-        let content = self.frames.bytes_mut(self.offset + HEADER_BYTES, header.stride() - HEADER_BYTES);
-        let (metadata, body) = content.split_at_mut(header.body_offset() - HEADER_BYTES);
-        (&mut metadata[..header.metadata_len()], &mut body[..header.body_len()])
+    pub fn claim_metadata(&mut self, header: Header) -> &mut [u8] {
+        debug_assert!(header.stride() <= self.room());
+        self.frames.bytes_mut(self.offset + HEADER_BYTES, header.metadata_len())
+    }
+
+    /// Likewise its body.
+    #[inline(always)]
+    pub fn claim_body(&mut self, header: Header) -> &mut [u8] {
+        debug_assert!(header.stride() <= self.room());
+        self.frames.bytes_mut(self.offset + header.body_offset(), header.body_len())
     }
 
     /// Adds the claimed frame. It stays invisible until [`Writer::commit`].
@@ -166,23 +180,27 @@ impl Writer {
     /// Adds copies of the frames of `run`, for which there is room.
     #[inline(always)]
     pub fn append_run(&mut self, run: &Run<'_>) {
-        assert!(run.bytes() <= self.room());
-        self.frames.write(self.offset + run.header.body_offset(), run.bodies);
-        self.frames.write(self.offset + HEADER_BYTES, run.metadata.into());
+        debug_assert!(run.bytes() <= self.room());
+        write_after_first_header(&mut self.frames, self.offset, run);
         if run.count == 1 {
-            return self.append(run.header);
+            self.append(run.header);
+        } else {
+            self.append_spanning(run.header, run.bytes());
         }
-        let (header, end) = (run.header, self.offset + run.bytes());
+    }
+
+    /// Adds a [`kind::POOLED`] frame for the `bytes` of frames at `offset` in the pool. There is room for `bytes`.
+    pub fn append_pooled(&mut self, offset: usize, bytes: usize) {
+        self.append_spanning(Header { mark: u64::from(kind::POOLED) | bytes as u64, detail: offset as u64 }, bytes);
+    }
+
+    #[inline(always)]
+    fn append_spanning(&mut self, header: Header, bytes: usize) {
         self.frames.store(self.offset + 8, header.detail, Relaxed);
         self.put_mark(header.mark);
-        // The copy took along the headers between the bodies, which the source may have changed.
-        let mut offset = self.offset + header.stride();
-        while offset < end {
-            self.frames.store(offset, header.mark, Relaxed);
-            self.frames.store(offset + 8, header.detail, Relaxed);
-            offset += header.stride();
-        }
-        self.offset = end;
+        self.offset += bytes;
+        // More of the same is likely to follow, and has no use for lines taken ahead.
+        self.owned = self.offset + MIN_OWNED_BYTES;
     }
 
     #[inline(always)]
@@ -243,10 +261,35 @@ impl Writer {
     pub fn frame_at(&self, position: u64) -> (Frame<'_>, u64) {
         let capacity = self.frames.size();
         let offset = (position.wrapping_sub(self.lap_start) as i64).rem_euclid(capacity as i64) as usize;
-        let header = Header { mark: self.frames.load(offset), detail: self.frames.load(offset + 8) };
-        let advance = if header.kind() == kind::WRAP { capacity - offset } else { header.stride() };
-        (Frame { header, bytes: self.frames.span(offset, header.stride()) }, position.wrapping_add(advance as u64))
+        let frame = Frame::at(&self.frames, offset);
+        let advance = if frame.header.kind() == kind::WRAP { capacity - offset } else { frame.header.stride() };
+        (frame, position.wrapping_add(advance as u64))
     }
+}
+
+/// Writes the frames of `run` at `offset`, where no reader is looking yet.
+pub fn write_run(region: &mut Region, offset: usize, run: &Run<'_>) {
+    write_after_first_header(region, offset, run);
+    write_header(region, offset, run.header);
+}
+
+#[inline(always)]
+fn write_after_first_header(region: &mut Region, start: usize, run: &Run<'_>) {
+    region.write(start + HEADER_BYTES, run.metadata.into());
+    region.write(start + run.header.body_offset(), run.bodies);
+    // That copy took along the headers between the bodies, which their source may have changed.
+    let (header, end) = (run.header, start + run.bytes());
+    let mut offset = start + header.stride();
+    while offset < end {
+        write_header(region, offset, header);
+        offset += header.stride();
+    }
+}
+
+#[inline(always)]
+fn write_header(region: &mut Region, offset: usize, header: Header) {
+    region.store(offset, header.mark, Relaxed);
+    region.store(offset + 8, header.detail, Relaxed);
 }
 
 /// A frame in a ring, whose header has been checked against the ring's bounds.
@@ -259,6 +302,13 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
+    /// The frame at `offset`, which this process or a trusted one wrote.
+    #[inline(always)]
+    pub fn at(region: &'a Region, offset: usize) -> Frame<'a> {
+        let header = Header { mark: region.load(offset), detail: region.load(offset + 8) };
+        Frame { header, bytes: region.span(offset, header.stride()) }
+    }
+
     /// The metadata.
     #[inline(always)]
     pub fn metadata(&self) -> Span<'a> {
@@ -323,7 +373,8 @@ impl Reader {
             return if self.offset > 0 { Ok(Some(header)) } else { Err(Corrupt("a lap is empty")) };
         }
         let header = Header { mark, detail: self.frames.load(self.offset + 8) };
-        if !header.is_consistent() || self.offset + header.stride() + HEADER_BYTES > self.capacity() {
+        let consistent = header.is_consistent() || header.kind() == kind::POOLED;
+        if !consistent || self.offset + header.stride() + HEADER_BYTES > self.capacity() {
             return Err(Corrupt("a frame's lengths do not fit"));
         }
         Ok(Some(header))
@@ -335,31 +386,41 @@ impl Reader {
         Frame { header, bytes: self.frames.span(self.offset, header.stride()) }
     }
 
-    /// The frame that was last advanced over, which had this header.
+    /// The `bytes` that were last advanced over.
     #[inline(always)]
-    pub fn previous_frame(&self, header: Header) -> Frame<'_> {
-        Frame { header, bytes: self.frames.span(self.offset - header.stride(), header.stride()) }
+    pub fn behind(&self, bytes: usize) -> Span<'_> {
+        self.frames.span(self.offset - bytes, bytes)
     }
 
-    /// The frame just peeked at, with all that follow it with the same header, up to `max_bytes`.
-    /// `metadata` is the caller's copy; a frame that has any is a run by itself.
+    /// The frame just peeked at and those after it that have the same header, within `max_bytes` if
+    /// there are several. Returns their number too.
+    #[inline(always)]
+    pub fn alike(&self, header: Header, max_bytes: usize) -> (Span<'_>, usize) {
+        let (stride, end) = (header.stride(), (self.capacity() - HEADER_BYTES).min(self.offset + max_bytes));
+        let (mut next, mut count) = (self.offset + stride, 1);
+        // ORDERING(frame-visible): as in `peek`.
+        while next + stride <= end
+            && self.frames.load_acquire(next) == header.mark
+            && self.frames.load(next + 8) == header.detail
+        {
+            next += stride;
+            count += 1;
+        }
+        (self.frames.span(self.offset, next - self.offset), count)
+    }
+
+    /// [`Reader::alike`] as a run. `metadata` is the caller's copy; a frame that has any is a run by itself.
     #[inline(always)]
     pub fn run<'a>(&'a self, header: Header, metadata: &'a [u8], max_bytes: usize) -> Run<'a> {
-        let stride = header.stride();
-        let (mut next, mut count) = (self.offset + stride, 1);
-        if metadata.is_empty() {
-            let end = (self.offset + max_bytes).min(self.capacity() - HEADER_BYTES);
-            // ORDERING(frame-visible): as in `peek`.
-            while next + stride <= end
-                && self.frames.load_acquire(next) == header.mark
-                && self.frames.load(next + 8) == header.detail
-            {
-                next += stride;
-                count += 1;
-            }
-        }
-        let bodies = self.frames.span(self.offset + header.body_offset(), (count - 1) * stride + header.body_len());
+        let (frames, count) = self.alike(header, if metadata.is_empty() { max_bytes } else { 0 });
+        let bodies = frames.slice(header.body_offset(), frames.size() - header.stride() + header.body_len());
         Run { header, metadata, bodies, count }
+    }
+
+    /// Starts to fetch what lies `distance` ahead.
+    #[inline(always)]
+    pub fn prefetch(&self, distance: usize) {
+        self.frames.prefetch(self.offset + distance);
     }
 
     /// Moves past `bytes` of frames that were peeked at.
