@@ -82,10 +82,7 @@ impl<'a> Line<'a> {
             text.trim_ascii_start().starts_with('{') && text.ends_with('}'),
             r#"it is not a whole JSON object: write one a line, such as {{"exchange":"","routing_key":"jobs","body":"hi"}}"#
         );
-        serde_json::from_str(text).map(Some).map_err(|error| {
-            // serde_json would say "line 1", as it sees one line at a time.
-            anyhow!("{}", error.to_string().replace(" at line 1 column ", " at column "))
-        })
+        serde_json::from_str(text).map(Some).map_err(|error| describe(&error, text))
     }
 
     /// A line with no body has an empty one.
@@ -128,5 +125,17 @@ impl<'a> Line<'a> {
             line.properties = (properties != Properties::default()).then(|| Box::new(JsonProperties(properties)));
         }
         line
+    }
+}
+
+/// Says what is wrong with a line, and in which field. Only a bad line pays for tracking that.
+fn describe(error: &serde_json::Error, text: &str) -> anyhow::Error {
+    // serde_json would say "line 1", as it sees one line at a time.
+    let cause = error.to_string().replace(" at line 1 column ", " at column ");
+    match serde_path_to_error::deserialize::<_, Line<'_>>(&mut serde_json::Deserializer::from_str(text)) {
+        Ok(_) => anyhow!("{cause}: write one object a line, and end lines with LF or CRLF"),
+        Err(_) if !error.is_data() => anyhow!("it is not valid JSON: {cause}"),
+        Err(tracked) if tracked.path().iter().len() == 0 => anyhow!(cause),
+        Err(tracked) => anyhow!("`{}`: {cause}", tracked.path()),
     }
 }

@@ -77,6 +77,9 @@ fn a_bad_line_stops_publishing_and_says_how_far_it_came() {
         (r#"{"exchange":"","routing_key":"q","body_base64":"!"}"#, "not base64"),
         (r#"{"exchange":"","routing_key":"q","properties":{"colour":1}}"#, "unknown field `colour`"),
         (r#"{"exchange":"nope","routing_key":"q"}"#, "no exchange \"nope\""),
+        (r#"{"exchange":"","routing_key":"q","properties":{"priority":"2"}}"#, "`properties.priority`"),
+        (r#"{"exchange":"","routing_key":"q",}"#, "not valid JSON: trailing comma at column 34"),
+        ("{\"exchange\":\"\",\"routing_key\":\"q\"}\r{}", "LF or CRLF"),
         ("[", "one a line"),
     ] {
         let text = format!("{}\n{}{bad}\n{}", line("q", 1), line("q", 2), line("q", 3));
