@@ -26,7 +26,7 @@ pub struct Import {
 impl Import {
     pub fn run(self, target: &Target) -> Result<()> {
         let connection = target.connect_to_root()?;
-        let json = read(&self.file, u32::MAX as usize)?;
+        let json = read(&self.file, connection.max_request_bytes())?;
         let report = connection.import(json, &target.vhost, self.strict).with_context(|| cannot_import(&self.file))?;
         report.warnings.iter().for_each(warn);
         print(&summary(&report))
