@@ -63,7 +63,7 @@ impl Backlog {
 
     /// Copies messages to the back.
     #[inline]
-    pub fn push(&mut self, Parcel { run, route, .. }: &Parcel<'_>) {
+    pub fn push(&mut self, Parcel { run, route, .. }: Parcel<'_>) {
         let len = PREFIX_BYTES + run.metadata.len() + run.bodies.size();
         if self.segments.back().is_none_or(|last| last.runs.capacity() - last.runs.len() < len) {
             let runs = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(len) / len * len);
@@ -71,7 +71,7 @@ impl Backlog {
             self.segments.push_back(Segment { runs, routes: Vec::new(), start: 0, popped: 0 });
         }
         let Segment { runs, routes, .. } = self.segments.back_mut().expect("there is a segment with room");
-        if let Some(route) = *route
+        if let Some(route) = route
             && !routes.last().is_some_and(|last| Arc::ptr_eq(last, route))
         {
             routes.push(route.clone());
@@ -88,11 +88,11 @@ impl Backlog {
     /// Shows `take` the oldest messages, and removes as many as it says that it took. Returns
     /// their number and their size as frames.
     #[inline(always)]
-    pub fn take_front(&mut self, take: impl FnOnce(&Parcel<'_>) -> usize) -> (usize, usize) {
+    pub fn take_front(&mut self, take: impl FnOnce(Parcel<'_>) -> usize) -> (usize, usize) {
         let Some(segment) = self.segments.front_mut() else { return (0, 0) };
         let (whole, len) = segment.first();
         let (left, stride) = (whole.count() - segment.popped, whole.run.header.stride());
-        let taken = take(&whole.part(segment.popped, left));
+        let taken = take(whole.part(segment.popped, left));
         self.count -= taken as u64;
         segment.popped += taken;
         if taken == left {
@@ -124,7 +124,7 @@ mod tests {
         let header = Header::new(kind::MESSAGE, 7, 0, 0, n * n);
         let bodies = vec![n as u8; 2 * header.stride() + n * n];
         let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), count: 3 };
-        backlog.push(&Parcel::new(run, Some(&route)));
+        backlog.push(Parcel::new(run, Some(&route)));
     }
 
     #[test]

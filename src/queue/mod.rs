@@ -25,9 +25,9 @@ pub trait Outlet {
     type Context;
 
     /// Takes as many leading messages of `parcel` as it has room for, and returns their number.
-    fn offer(&mut self, parcel: &Parcel<'_>, context: &mut Self::Context) -> usize;
+    fn offer(&mut self, parcel: Parcel<'_>, context: &mut Self::Context) -> usize;
     /// Takes the one message of `parcel` if it has room and holds fewer than `credit` unsettled.
-    fn offer_within(&mut self, credit: u64, parcel: &Parcel<'_>, context: &mut Self::Context) -> bool;
+    fn offer_within(&mut self, credit: u64, parcel: Parcel<'_>, context: &mut Self::Context) -> bool;
     /// How many messages it has taken, and how many of those are settled.
     fn taken_and_settled(&mut self, context: &Self::Context) -> (u64, u64);
 }
@@ -83,15 +83,15 @@ impl<O: Outlet> Queue<O> {
 
     /// Adds messages. Returns whether the backlog took more memory for them.
     #[inline(always)]
-    pub fn enqueue(&mut self, parcel: &Parcel<'_>, context: &mut O::Context) -> bool {
+    pub fn enqueue(&mut self, parcel: Parcel<'_>, context: &mut O::Context) -> bool {
         self.routed += parcel.count() as u64;
         let dealt =
             if self.has_backlog() { 0 } else { deal(&mut self.outlets, &mut self.next_outlet, parcel, context) };
-        dealt < parcel.count() && self.hold(&parcel.part(dealt, parcel.count() - dealt))
+        dealt < parcel.count() && self.hold(parcel.part(dealt, parcel.count() - dealt))
     }
 
     #[inline(never)]
-    fn hold(&mut self, parcel: &Parcel<'_>) -> bool {
+    fn hold(&mut self, parcel: Parcel<'_>) -> bool {
         self.backlog.push(parcel);
         self.gauge.set(self.backlog.bytes())
     }
@@ -150,7 +150,7 @@ impl<O: Outlet> Queue<O> {
 
 /// Gives leading messages of `parcel` to consumers, and returns their number.
 #[inline(always)]
-fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: &Parcel<'_>, context: &mut O::Context) -> usize {
+fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: Parcel<'_>, context: &mut O::Context) -> usize {
     match outlets {
         [only] => only.offer(parcel, context),
         _ => deal_in_turn(outlets, next, parcel, context),
@@ -161,14 +161,14 @@ fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: &Parcel<'_>, con
 fn deal_in_turn<O: Outlet>(
     outlets: &mut [O],
     next: &mut usize,
-    parcel: &Parcel<'_>,
+    parcel: Parcel<'_>,
     context: &mut O::Context,
 ) -> usize {
     let (mut dealt, mut refusals) = (0, 0);
     while dealt < parcel.count() && refusals < outlets.len() {
         let turn = if *next < outlets.len() { *next } else { 0 };
         *next = turn + 1;
-        if outlets[turn].offer_within(SHARED_CREDIT, &parcel.part(dealt, 1), context) {
+        if outlets[turn].offer_within(SHARED_CREDIT, parcel.part(dealt, 1), context) {
             (dealt, refusals) = (dealt + 1, 0);
         } else {
             refusals += 1;

@@ -54,7 +54,7 @@ impl Returns {
             run.body(index).append_to(&mut returned.body);
             let body = ringway_ipc::control::encode(&returned).expect("a message is far below rkyv's 2 GiB");
             let run = Run::single(kind::MESSAGE, 0, 0, &[0, 0], body.as_slice().into());
-            self.queue.enqueue(&Parcel::new(run, None), context);
+            self.queue.enqueue(Parcel::new(run, None), context);
         }
         self.posted += run.count as u64;
         self.rejected += if *reason == Refusal::Unroutable { 0 } else { run.count as u64 };
@@ -67,7 +67,7 @@ pub struct Inlet {
     /// The number of messages routed.
     pub routed: u64,
     /// The number of them that came before the first to meet a queue that is still full.
-    pub unobstructed: u64,
+    unobstructed: u64,
     pub obstacles: Vec<Obstacle>,
     pub returns: Returns,
     /// Set while anything is owed that `settle_up` may now be able to give.
@@ -112,6 +112,15 @@ impl Inlet {
             awaited_positions: Vec::new(),
             fence,
             id,
+        }
+    }
+
+    /// Counts messages as routed. `clear` says that no full queue holds the publisher back.
+    #[inline(always)]
+    pub fn note_routed(&mut self, count: usize, clear: bool) {
+        self.routed += count as u64;
+        if clear {
+            self.unobstructed = self.routed;
         }
     }
 

@@ -7,6 +7,8 @@
 pub const MIN_LAP_BYTES: usize = 64 << 10;
 /// The longest lap of any ring.
 pub const MAX_LAP_BYTES: usize = 4 << 20;
+/// Large frames, and those that only point into the pool, get this many whatever their share.
+const MIN_FRAMES_PER_LAP: usize = 64;
 /// Rings count as busy if they were refilled during the last one or two spans of this many refills.
 const REFILLS_PER_EPOCH: u32 = 4096;
 
@@ -51,7 +53,7 @@ impl Laps {
         }
         self.busy_now += usize::from(std::mem::replace(&mut lap.epoch, self.epoch) != self.epoch);
         let share = self.total / self.busy_now.max(self.busy_before).max(1);
-        let wanted = share.max(4 * stride).clamp(MIN_LAP_BYTES, MAX_LAP_BYTES);
+        let wanted = share.max(MIN_FRAMES_PER_LAP * stride).clamp(MIN_LAP_BYTES, MAX_LAP_BYTES);
         let growth = wanted.saturating_sub(lap.longest_bytes).min(self.spare_bytes);
         self.spare_bytes -= growth;
         lap.longest_bytes += growth;

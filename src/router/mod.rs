@@ -17,7 +17,6 @@ mod pool;
 mod queues;
 mod rings;
 mod run;
-mod scratch;
 mod switch;
 
 pub use doorbell::{Doorbell, Porch};
@@ -195,6 +194,7 @@ impl Router {
         std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
+        inlet.reader.disown_lines(routed.unwrap_or(0));
         inlet.streak += inlet.routed - routed_before;
         if routed.is_ok_and(|bytes| bytes < BATCH_BYTES) {
             inlet.pace.caught_up(std::mem::take(&mut inlet.streak));

@@ -121,7 +121,7 @@ impl Outlet {
             let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
             let (id, flags) = (frame.header.route(), frame.header.flags() | if seen { flag::REDELIVERED } else { 0 });
             let run = Run::single(kind::MESSAGE, id, flags, &metadata, frame.body());
-            backlog.push(&Parcel::new(run, self.route_at(position, id)));
+            backlog.push(Parcel::new(run, self.route_at(position, id)));
         }
         backlog
     }
@@ -241,7 +241,7 @@ impl Outlet {
 
     /// Points the consumer at a run in the pool, if there is room for all of it.
     #[inline(never)]
-    fn offer_pooled(&mut self, pooled: &Pooled, run: &Run<'_>, context: &mut Context) -> bool {
+    fn offer_pooled(&mut self, pooled: &Pooled, run: Run<'_>, context: &mut Context) -> bool {
         if run.bytes() > self.writer.room() && !self.refill(run.bytes(), context) {
             return false;
         }
@@ -255,7 +255,7 @@ impl Outlet {
     }
 
     #[inline(never)]
-    fn offer_in_parts(&mut self, run: &Run<'_>, context: &mut Context) -> usize {
+    fn offer_in_parts(&mut self, run: Run<'_>, context: &mut Context) -> usize {
         let (stride, mut accepted) = (run.header.stride(), 0);
         while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
             let count = (self.writer.room() / stride).min(run.count - accepted);
@@ -271,25 +271,25 @@ impl queue::Outlet for Outlet {
     type Context = Context;
 
     #[inline(always)]
-    fn offer(&mut self, parcel: &Parcel<'_>, context: &mut Context) -> usize {
+    fn offer(&mut self, parcel: Parcel<'_>, context: &mut Context) -> usize {
         if let Some(route) = parcel.route
             && !self.last_route.as_ref().is_some_and(|last| Arc::ptr_eq(last, route))
             && !self.introduce(parcel.run.header.route(), route, context)
         {
             return 0;
         }
-        if parcel.pooled.is_some_and(|pooled| self.offer_pooled(pooled, &parcel.run, context)) {
+        if parcel.pooled.is_some_and(|pooled| self.offer_pooled(pooled, parcel.run, context)) {
             return parcel.count();
         }
         if parcel.run.bytes() > self.writer.room() {
-            return self.offer_in_parts(&parcel.run, context);
+            return self.offer_in_parts(parcel.run, context);
         }
         self.writer.append_run(&parcel.run);
         self.taken += parcel.count() as u64;
         parcel.count()
     }
 
-    fn offer_within(&mut self, credit: u64, parcel: &Parcel<'_>, context: &mut Context) -> bool {
+    fn offer_within(&mut self, credit: u64, parcel: Parcel<'_>, context: &mut Context) -> bool {
         // With a checkpoint after each message, the passed one counts what is settled exactly.
         self.checkpoint();
         let has_credit = |outlet: &Outlet| outlet.taken - outlet.passed.taken < credit;

@@ -98,7 +98,7 @@ impl Queues {
 
     /// Gives `parcel` to all of `targets`, or to none if a link that it needs has no room.
     #[inline(always)]
-    pub fn deliver(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) -> bool {
+    pub fn deliver(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) -> bool {
         if self.links.len() > 1 && !self.forward(parcel, targets) {
             return false;
         }
@@ -108,9 +108,9 @@ impl Queues {
 
     /// Gives `parcel` to those of `targets` that live on this router.
     #[inline(always)]
-    pub fn deliver_here(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) {
+    pub fn deliver_here(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
         if Pool::suits(&parcel.run, targets.len()) {
-            self.deliver_through_pool(*parcel, targets);
+            self.deliver_through_pool(parcel, targets);
         } else {
             self.enqueue(parcel, targets);
         }
@@ -119,7 +119,7 @@ impl Queues {
     #[inline(never)]
     fn deliver_through_pool(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
         let pooled = self.context.pool.add(&parcel.run);
-        self.enqueue(&Parcel { pooled: pooled.as_ref(), ..parcel }, targets);
+        self.enqueue(Parcel { pooled: pooled.as_ref(), ..parcel }, targets);
         self.pool_misses += usize::from(pooled.is_none());
         // Consumers that have gone quiet keep their leases until they are asked. Asking them all is
         // spread over so many misses that it adds a constant to each.
@@ -133,7 +133,7 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn enqueue(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) {
+    fn enqueue(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
         for &id in targets {
             let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize) else { continue };
             if resident.queue.has_backlog() {
@@ -150,7 +150,7 @@ impl Queues {
     }
 
     #[inline(never)]
-    fn forward(&mut self, parcel: &Parcel<'_>, targets: &[QueueId]) -> bool {
+    fn forward(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) -> bool {
         self.links.iter_mut().flatten().for_each(|link| link.staged.clear());
         for &id in targets {
             if let Some(Slot::Elsewhere { router, gauge }) = self.slots.get(id.0 as usize)

@@ -5,17 +5,13 @@ use super::inlet::{Inlet, Origin, Returns};
 use super::link::LinkIn;
 use super::memo::Memo;
 use super::queues::Queues;
-use super::scratch::Scratch;
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{self, Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId};
 use ringway_ipc::Refusal;
-use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Run, flag, kind};
+use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::ring::{Corrupt, Reader};
 use std::sync::Arc;
-
-/// About as far as the router gets in the time that a line takes between distant cores.
-const PREFETCH_BYTES: usize = 1024;
 
 /// A prepared route, and where it led when the tables last changed.
 pub struct Route {
@@ -34,7 +30,8 @@ pub struct Switch {
     /// For each exchange, the messages that reached no queue.
     unroutable: Vec<u64>,
     memo: Memo,
-    metadata: Scratch,
+    /// The private copy of the metadata in hand.
+    metadata: Vec<u8>,
     max_message_bytes: usize,
     pub queues: Queues,
 }
@@ -78,32 +75,64 @@ impl Switch {
                     return Err(Corrupt("it wrote past the space that it was given"));
                 }
                 bytes += header.stride();
-                break;
+                continue;
             }
-            if header.kind() != kind::MESSAGE
-                || header.flags() & !flag::MANDATORY != 0
-                || header.body_len() > self.max_message_bytes
-                || header.metadata_len() > MAX_METADATA_BYTES
-            {
+            if !self.allows(header) {
                 return Err(Corrupt("a frame's kind, flags or size are not allowed"));
             }
-            if bytes > 0 {
-                // Only in a stream: a lone message's publisher owns those lines, and should keep them.
-                inlet.reader.prefetch(PREFETCH_BYTES);
-                inlet.reader.prefetch(PREFETCH_BYTES + 64);
+            if header.route() == 0 {
+                let remembered = self.route_remembered(inlet, BATCH_BYTES - bytes);
+                bytes += remembered;
+                if remembered > 0 {
+                    continue;
+                }
             }
             let count = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?;
             if count == 0 {
                 break;
             }
-            if self.queues.obstacles.is_empty() {
-                inlet.unobstructed += count as u64;
-            }
-            inlet.routed += count as u64;
             inlet.reader.advance(count * header.stride());
+            inlet.note_routed(count, self.queues.obstacles.is_empty());
             bytes += count * header.stride();
+            if header.metadata_len() > 0 {
+                inlet.reader.read_ahead();
+            }
         }
         Ok(bytes)
+    }
+
+    #[inline(always)]
+    fn allows(&self, header: Header) -> bool {
+        header.kind() == kind::MESSAGE
+            && header.flags() & !flag::MANDATORY == 0
+            && header.body_len() <= self.max_message_bytes
+            && header.metadata_len() <= MAX_METADATA_BYTES
+    }
+
+    /// Routes frames for as long as the memo knows them, which is a loop small enough to stay in
+    /// registers. Whatever stops it is left for `route_batch`. Returns the bytes routed.
+    #[inline(never)]
+    fn route_remembered(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
+        let mut bytes = 0;
+        while bytes < max_bytes
+            && let Ok(Some(header)) = inlet.reader.peek()
+            && header.route() == 0
+            && self.allows(header)
+        {
+            let frame = inlet.reader.frame(header);
+            let found = self.memo.find(self.epoch, inlet.origin.vhost, header.metadata_len(), frame.padded_metadata());
+            let Some((metadata, queues)) = found else { break };
+            if !self.queues.deliver(Parcel::new(Run { header, metadata, bodies: frame.body(), count: 1 }, None), queues) {
+                break;
+            }
+            if bytes > 0 {
+                inlet.reader.read_ahead();
+            }
+            inlet.reader.advance(header.stride());
+            inlet.note_routed(1, self.queues.obstacles.is_empty());
+            bytes += header.stride();
+        }
+        bytes
     }
 
     /// Routes the run that starts with `header`, and returns its length: 0 if a link has no room.
@@ -116,12 +145,15 @@ impl Switch {
         routed: u64,
         returns: &mut Returns,
     ) -> Result<usize, Corrupt> {
-        self.metadata.load(reader.frame(header));
-        let run = reader.run(header, self.metadata.bytes(), BATCH_BYTES);
+        let run = private_run(reader, header, &mut self.metadata);
         let (route, resolution) = match header.route() {
             0 => {
-                let resolution = self.memo.resolve(&mut self.tables, self.epoch, origin.vhost, &self.metadata);
-                (None, resolution.ok_or(Corrupt("a frame's names are cut short"))?)
+                let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
+                let resolution = self.tables.resolve(origin.vhost, metadata);
+                if let Ok(resolution) = &resolution {
+                    self.memo.remember(self.epoch, origin.vhost, run.metadata, resolution);
+                }
+                (None, resolution)
             }
             id => {
                 let route = self.routes.get_mut(id as usize).and_then(Option::as_mut);
@@ -133,7 +165,7 @@ impl Switch {
         };
         let parcel = Parcel::new(run, route);
         let delivered = match resolution {
-            Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(&parcel, queues),
+            Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(parcel, queues),
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
         };
         Ok(if delivered { run.count } else { 0 })
@@ -149,11 +181,10 @@ impl Switch {
                 bytes += header.stride();
                 continue;
             }
-            self.metadata.load(link.reader.frame(header));
-            let run = link.reader.run(header, self.metadata.bytes(), BATCH_BYTES);
+            let run = private_run(&link.reader, header, &mut self.metadata);
             // A route is freed only after the links are drained of it.
             let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
-            self.queues.deliver_here(&Parcel::new(run, route), &link.targets);
+            self.queues.deliver_here(Parcel::new(run, route), &link.targets);
             let run_bytes = run.bytes();
             link.reader.advance(run_bytes);
             bytes += run_bytes;
@@ -192,6 +223,14 @@ impl Route {
     }
 }
 
+/// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.
+#[inline(always)]
+fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>) -> Run<'a> {
+    metadata.clear();
+    reader.frame(header).metadata().append_to(metadata);
+    reader.run(header, metadata, BATCH_BYTES)
+}
+
 /// Deals with messages that are refused, reach no queue or have a BCC header to lose.
 /// Returns false if a link has no room.
 #[inline(never)]
@@ -223,5 +262,5 @@ fn divert(
     // Having properties, the run is a single message.
     let metadata = metadata.to_vec();
     let run = Run::single(kind::MESSAGE, 0, run.header.flags(), &metadata, run.body(0));
-    queues.deliver(&Parcel::new(run, None), resolution.queues)
+    queues.deliver(Parcel::new(run, None), resolution.queues)
 }

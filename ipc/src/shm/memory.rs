@@ -179,14 +179,17 @@ impl<'a> Span<'a> {
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
     }
 
-    /// A private copy of the 16 bytes at `offset`.
+    /// The whole 16-byte chunks, each read once as it is asked for.
     #[inline(always)]
-    pub fn read_chunk(self, offset: usize) -> [u8; 16] {
-        // SAFETY: In bounds by `slice`. Any bytes are valid, and they need no alignment.
-        let chunk = unsafe { self.slice(offset, 16).start.cast::<[u8; 16]>().read() };
-        // Keeps the compiler from reading the original in place of the copy.
-        compiler_fence(Ordering::SeqCst);
-        chunk
+    pub fn chunks(self) -> impl Iterator<Item = u128> {
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+        (0..self.len / 16).map(move |index| {
+            // SAFETY: Both words lie within `len`. Any bytes are valid, and they need no alignment.
+            let word = |half: usize| unsafe { self.start.cast::<Unaligned>().add(2 * index + half).read_volatile() }.0;
+            u128::from(word(0)) | u128::from(word(1)) << 64
+        })
     }
 
     /// Appends a private copy to `target`.

@@ -12,7 +12,7 @@
 //! A *position* counts bytes, skipped ones included, and wraps. `written - released` lies in
 //! `0..=capacity`. Neither side trusts the other: what a peer wrote is loaded once, then checked.
 
-use super::frame::{HEADER_BYTES, Header, Run, kind};
+use super::frame::{ALIGN, HEADER_BYTES, Header, Run, kind};
 use super::memory::{Region, SignalsPage, Span};
 use super::signals::Signals;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -28,6 +28,9 @@ const CACHE_LINE_BYTES: usize = 64;
 /// time: see [`Writer::take_lines_ahead`].
 const MIN_OWNED_BYTES: usize = 256;
 const OWNED_STEP_BYTES: usize = 2048;
+
+/// About as far as a reader gets in the time that a line takes between distant cores.
+const READ_AHEAD_BYTES: usize = 1536;
 
 /// The other side wrote something impossible.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, thiserror::Error)]
@@ -139,11 +142,16 @@ impl Writer {
         self.room() >= bytes
     }
 
-    /// The metadata of the next frame, to fill in before [`Writer::append`]. There is room for the frame.
+    /// The metadata of the next frame, to fill in before [`Writer::append`]. There is room for the
+    /// frame. The padding is zeroed, so that equal metadata is equal in whole chunks.
     #[inline(always)]
     pub fn claim_metadata(&mut self, header: Header) -> &mut [u8] {
         debug_assert!(header.stride() <= self.room());
-        self.frames.bytes_mut(self.offset + HEADER_BYTES, header.metadata_len())
+        let padded = self.frames.bytes_mut(self.offset + HEADER_BYTES, header.body_offset() - HEADER_BYTES);
+        if let Some(last) = padded.last_chunk_mut() {
+            *last = [0; ALIGN];
+        }
+        &mut padded[..header.metadata_len()]
     }
 
     /// Likewise its body.
@@ -315,6 +323,12 @@ impl<'a> Frame<'a> {
         self.bytes.slice(HEADER_BYTES, self.header.metadata_len())
     }
 
+    /// The metadata and the padding after it.
+    #[inline(always)]
+    pub fn padded_metadata(&self) -> Span<'a> {
+        self.bytes.slice(HEADER_BYTES, self.header.body_offset() - HEADER_BYTES)
+    }
+
     /// The body.
     #[inline(always)]
     pub fn body(&self) -> Span<'a> {
@@ -403,6 +417,7 @@ impl Reader {
             && self.frames.load_acquire(next) == header.mark
             && self.frames.load(next + 8) == header.detail
         {
+            self.frames.prefetch(next + READ_AHEAD_BYTES);
             next += stride;
             count += 1;
         }
@@ -417,16 +432,31 @@ impl Reader {
         Run { header, metadata, bodies, count }
     }
 
-    /// Starts to fetch what lies `distance` ahead.
+    /// Starts to fetch frames that are still some way ahead. Only for a stream: the writer of a lone
+    /// message owns those lines, and should keep them.
     #[inline(always)]
-    pub fn prefetch(&self, distance: usize) {
-        self.frames.prefetch(self.offset + distance);
+    pub fn read_ahead(&self) {
+        self.frames.prefetch(self.offset + READ_AHEAD_BYTES);
+        self.frames.prefetch(self.offset + READ_AHEAD_BYTES + CACHE_LINE_BYTES);
     }
 
     /// Moves past `bytes` of frames that were peeked at.
     #[inline(always)]
     pub fn advance(&mut self, bytes: usize) {
         self.offset += bytes;
+    }
+
+    /// Stores to each whole cache line of the last `bytes` that were advanced over, all in this lap
+    /// and not yet released. The frames must be writable here.
+    ///
+    /// That removes the writer's stale copies now, in bulk. On its next lap its hardware prefetcher
+    /// then gets each line for writing, where it would otherwise wait for permission line by line.
+    #[inline]
+    pub fn disown_lines(&mut self, bytes: usize) {
+        let start = self.offset.saturating_sub(bytes).next_multiple_of(CACHE_LINE_BYTES);
+        for line in start / CACHE_LINE_BYTES..self.offset / CACHE_LINE_BYTES {
+            self.frames.store(line * CACHE_LINE_BYTES, 0, Relaxed);
+        }
     }
 
     /// Moves past a [`kind::WRAP`].
