@@ -108,7 +108,11 @@ impl Broker {
         self.fleet.on(router, |router| router.add_publisher(inlet));
         self.publishers[router] += 1;
         self.client(client).publishers.insert(id, router);
-        let reply = Reply::Publisher { id, router: router as u32, lap_bytes: std::env::var("T_ING").map_or(INGRESS_LAP_BYTES as u64, |v| v.parse().unwrap()) };
+        let reply = Reply::Publisher {
+            id,
+            router: router as u32,
+            lap_bytes: std::env::var("T_ING").map_or(INGRESS_LAP_BYTES as u64, |v| v.parse().unwrap()),
+        };
         Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })
     }
 

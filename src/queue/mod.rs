@@ -158,12 +158,7 @@ fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: Parcel<'_>, cont
 }
 
 #[inline(never)]
-fn deal_in_turn<O: Outlet>(
-    outlets: &mut [O],
-    next: &mut usize,
-    parcel: Parcel<'_>,
-    context: &mut O::Context,
-) -> usize {
+fn deal_in_turn<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: Parcel<'_>, context: &mut O::Context) -> usize {
     let (mut dealt, mut refusals) = (0, 0);
     while dealt < parcel.count() && refusals < outlets.len() {
         let turn = if *next < outlets.len() { *next } else { 0 };

@@ -64,7 +64,8 @@ impl Entry {
 
     #[inline(always)]
     fn is_for(&self, tag: u64, padded: Span<'_>, keys: &[[u8; ALIGN]]) -> bool {
-        self.tag == tag && self.key(keys).iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs)
+        self.tag == tag
+            && self.key(keys).iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs)
     }
 }
 
@@ -77,7 +78,8 @@ impl Memo {
             return None;
         }
         let tag = tag(vhost, len);
-        let entry = self.entries.find(hash(&self.hasher, tag, padded), |entry| entry.is_for(tag, padded, &self.keys))?;
+        let entry =
+            self.entries.find(hash(&self.hasher, tag, padded), |entry| entry.is_for(tag, padded, &self.keys))?;
         if entry.epoch != epoch {
             return None;
         }
@@ -134,7 +136,12 @@ mod tests {
     const VHOST: VhostId = VhostId(0);
 
     fn remember(memo: &mut Memo, epoch: u64, key: &[u8], queue: u32) {
-        memo.remember(epoch, VHOST, key, &Resolution { exchange: ExchangeId(0), queues: &[QueueId(queue)], has_bcc: false });
+        memo.remember(
+            epoch,
+            VHOST,
+            key,
+            &Resolution { exchange: ExchangeId(0), queues: &[QueueId(queue)], has_bcc: false },
+        );
     }
 
     fn find(memo: &mut Memo, epoch: u64, vhost: VhostId, key: &[u8]) -> Option<u32> {

@@ -122,7 +122,8 @@ impl Switch {
             let frame = inlet.reader.frame(header);
             let found = self.memo.find(self.epoch, inlet.origin.vhost, header.metadata_len(), frame.padded_metadata());
             let Some((metadata, queues)) = found else { break };
-            if !self.queues.deliver(Parcel::new(Run { header, metadata, bodies: frame.body(), count: 1 }, None), queues) {
+            if !self.queues.deliver(Parcel::new(Run { header, metadata, bodies: frame.body(), count: 1 }, None), queues)
+            {
                 break;
             }
             if bytes > 0 {
