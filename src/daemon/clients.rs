@@ -111,7 +111,7 @@ impl Broker {
         let reply = Reply::Publisher {
             id,
             router: router as u32,
-            lap_bytes: std::env::var("T_ING").map_or(INGRESS_LAP_BYTES as u64, |v| v.parse().unwrap()),
+            lap_bytes: INGRESS_LAP_BYTES as u64,
         };
         Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })
     }

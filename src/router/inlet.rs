@@ -115,13 +115,11 @@ impl Inlet {
         }
     }
 
-    /// Counts messages as routed. `clear` says that no full queue holds the publisher back.
+    /// Counts messages as routed, of which the first `clear` came before any obstacle.
     #[inline(always)]
-    pub fn note_routed(&mut self, count: usize, clear: bool) {
+    pub fn note_routed(&mut self, count: usize, clear: usize) {
         self.routed += count as u64;
-        if clear {
-            self.unobstructed = self.routed;
-        }
+        self.unobstructed += clear as u64;
     }
 
     /// Whether there are frames to route.

@@ -7,123 +7,163 @@
 //!
 //! An entry is good until the tables next change. Traffic that does not repeat is detected, and goes
 //! straight to the tables.
+//!
+//! The table is open-addressed with keys inline, so that a hash alone says which cache line holds
+//! the answer, and that line can be fetched while the message before is being delivered.
 
 use crate::routing::Resolution;
 use crate::topology::{QueueId, VhostId};
-use hashbrown::HashTable;
 use ringway_ipc::shm::frame::{ALIGN, align};
 use ringway_ipc::shm::memory::Span;
 use std::hash::{BuildHasher, Hasher};
 
-/// Beyond these the memo would outgrow the cache, and be no quicker than the tables.
-const MAX_ENTRIES: usize = 28 << 10;
-const MAX_METADATA_BYTES: usize = 256;
+const KEY_CHUNKS: usize = 7;
+const MAX_METADATA_BYTES: usize = KEY_CHUNKS * ALIGN;
+/// It starts small and grows fourfold, to 4 MiB. Beyond that it would be no quicker than the tables.
+const MIN_SLOTS: usize = 128;
+const MAX_SLOTS: usize = 32 << 10;
+/// Until it is at its largest, it has this many slots an entry, so that the first slot tried is right.
+const SLOTS_PER_ENTRY: usize = 4;
 const MAX_LISTED_QUEUES: usize = 256 << 10;
 /// After filling up with little use, it sits out this many messages.
 const BYPASS_MESSAGES: u32 = 1 << 20;
 
+/// An entry with metadata of up to 48 bytes takes one cache line.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
 struct Entry {
-    /// The virtual host and the length of the metadata.
-    tag: u64,
-    epoch: u64,
-    /// Its metadata is at this place in `Memo::keys`, padded with zeros.
-    key_at: u32,
-    /// Its queues, of which there is one at least, are at this place in `Memo::queues`.
-    queues_at: u32,
+    /// The length of the metadata, which is never 0 in an entry that is used, and the virtual host.
+    tag: u32,
+    epoch: u32,
     queue_count: u32,
+    /// Its only queue. If it has more, their place in `Memo::queues`.
+    queue: [QueueId; 1],
+    /// The metadata, padded with zeros.
+    key: [[u8; ALIGN]; KEY_CHUNKS],
 }
 
-#[derive(Default)]
+const VACANT: Entry = Entry { tag: 0, epoch: 0, queue_count: 0, queue: [QueueId(0)], key: [[0; ALIGN]; KEY_CHUNKS] };
+
+/// Where to look for some metadata.
+#[derive(Clone, Copy)]
+pub struct Probe {
+    tag: u32,
+    slot: usize,
+}
+
 pub struct Memo {
-    entries: HashTable<Entry>,
-    keys: Vec<[u8; ALIGN]>,
+    slots: Vec<Entry>,
+    used: usize,
     queues: Vec<QueueId>,
+    epoch: u32,
     hasher: foldhash::fast::RandomState,
     /// Since it was last cleared.
     hits: usize,
     bypass: u32,
 }
 
-#[inline(always)]
-fn tag(vhost: VhostId, len: usize) -> u64 {
-    u64::from(vhost.0) << 32 | len as u64
-}
-
-#[inline(always)]
-fn hash(hasher: &impl BuildHasher, tag: u64, padded: Span<'_>) -> u64 {
-    let mut hasher = hasher.build_hasher();
-    padded.chunks().for_each(|chunk| hasher.write_u128(chunk));
-    hasher.finish() ^ tag >> 32
-}
-
-impl Entry {
-    #[inline(always)]
-    fn key<'a>(&self, keys: &'a [[u8; ALIGN]]) -> &'a [[u8; ALIGN]] {
-        &keys[self.key_at as usize..][..(self.tag as u32 as usize).div_ceil(ALIGN)]
-    }
-
-    #[inline(always)]
-    fn is_for(&self, tag: u64, padded: Span<'_>, keys: &[[u8; ALIGN]]) -> bool {
-        self.tag == tag
-            && self.key(keys).iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs)
+impl Default for Memo {
+    fn default() -> Memo {
+        let (slots, hasher) = (vec![VACANT; MIN_SLOTS], Default::default());
+        Memo { slots, used: 0, queues: Vec::new(), epoch: 0, hasher, hits: 0, bypass: 0 }
     }
 }
 
 impl Memo {
-    /// The checked metadata and the queues of a message, if the like was seen at this `epoch`.
-    /// `padded` is its `len` bytes of metadata with their padding, which clients zero.
+    /// Makes every entry stale.
+    pub fn invalidate(&mut self) {
+        self.epoch = self.epoch.wrapping_add(1);
+        if self.epoch == 0 {
+            self.restart(MIN_SLOTS);
+        }
+    }
+
+    fn restart(&mut self, slots: usize) {
+        self.slots.clear();
+        self.slots.resize(slots, VACANT);
+        self.queues.clear();
+        (self.used, self.hits) = (0, 0);
+    }
+
+    /// Starts a look-up. `padded` is `len` bytes of metadata with their padding, which clients zero.
     #[inline(always)]
-    pub fn find(&mut self, epoch: u64, vhost: VhostId, len: usize, padded: Span<'_>) -> Option<(&[u8], &[QueueId])> {
-        if self.bypass > 0 || len > MAX_METADATA_BYTES {
+    pub fn probe(&self, vhost: VhostId, len: usize, padded: Span<'_>) -> Option<Probe> {
+        if self.bypass > 0 || !(1..=MAX_METADATA_BYTES).contains(&len) || vhost.0 >> 24 != 0 {
             return None;
         }
-        let tag = tag(vhost, len);
-        let entry =
-            self.entries.find(hash(&self.hasher, tag, padded), |entry| entry.is_for(tag, padded, &self.keys))?;
-        if entry.epoch != epoch {
+        let mut hasher = self.hasher.build_hasher();
+        padded.chunks().for_each(|chunk| hasher.write_u128(chunk));
+        let slot = (hasher.finish() ^ u64::from(vhost.0)) as usize & (self.slots.len() - 1);
+        Span::from(self.slots[slot].key.as_flattened()).prefetch();
+        Some(Probe { tag: vhost.0 << 8 | len as u32, slot })
+    }
+
+    /// The slot that holds this metadata, or else the vacant one where it belongs.
+    #[inline(always)]
+    fn slot(&self, Probe { tag, mut slot }: Probe, padded: Span<'_>) -> usize {
+        loop {
+            let entry = &self.slots[slot];
+            let same_key = || entry.key.iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs);
+            if entry.tag == tag && same_key() || entry.tag == 0 {
+                return slot;
+            }
+            slot = (slot + 1) & (self.slots.len() - 1);
+        }
+    }
+
+    /// The checked metadata and the queues of a message, if the like was seen since the last change.
+    #[inline(always)]
+    pub fn find(&mut self, probe: Probe, padded: Span<'_>) -> Option<(&[u8], &[QueueId])> {
+        let entry = &self.slots[self.slot(probe, padded)];
+        if entry.tag == 0 || entry.epoch != self.epoch {
             return None;
         }
         self.hits += 1;
-        let queues = &self.queues[entry.queues_at as usize..][..entry.queue_count as usize];
-        Some((&entry.key(&self.keys).as_flattened()[..len], queues))
+        Some((&entry.key.as_flattened()[..probe.tag as u8 as usize], entry.queues(&self.queues)))
     }
 
     /// Notes what the tables said of `metadata`, if it needs nothing but delivering.
-    pub fn remember(&mut self, epoch: u64, vhost: VhostId, metadata: &[u8], resolution: &Resolution<'_>) {
-        if self.bypass > 0 {
-            self.bypass -= 1;
+    pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], resolution: &Resolution<'_>) {
+        self.bypass = self.bypass.saturating_sub(1);
+        if self.bypass > 0 || metadata.len() > MAX_METADATA_BYTES || resolution.has_bcc || resolution.queues.is_empty() {
             return;
         }
-        if metadata.len() > MAX_METADATA_BYTES || resolution.has_bcc || resolution.queues.is_empty() {
-            return;
+        self.make_room();
+        let mut key = VACANT.key;
+        key.as_flattened_mut()[..metadata.len()].copy_from_slice(metadata);
+        let padded = key.as_flattened()[..align(metadata.len())].into();
+        let Some(probe) = self.probe(vhost, metadata.len(), padded) else { return };
+        let slot = self.slot(probe, padded);
+        let entry = &mut self.slots[slot];
+        self.used += usize::from(entry.tag == 0);
+        (entry.tag, entry.epoch, entry.key) = (probe.tag, self.epoch, key);
+        if entry.queues(&self.queues) != resolution.queues {
+            entry.queue_count = resolution.queues.len() as u32;
+            entry.queue = resolution.queues.try_into().unwrap_or_else(|_| {
+                self.queues.extend_from_slice(resolution.queues);
+                [QueueId((self.queues.len() - resolution.queues.len()) as u32)]
+            });
         }
-        let Memo { entries, keys, queues, hasher, .. } = self;
-        if entries.len() >= MAX_ENTRIES || queues.len() >= MAX_LISTED_QUEUES {
-            self.bypass = if self.hits < entries.len() { BYPASS_MESSAGES } else { 0 };
-            self.hits = 0;
-            entries.clear();
-            keys.clear();
-            return queues.clear();
+    }
+
+    /// Growing starts afresh: entries come back with their next message.
+    fn make_room(&mut self) {
+        let slots = self.slots.len();
+        if slots < MAX_SLOTS && self.used * SLOTS_PER_ENTRY > slots {
+            self.restart(4 * slots);
+        } else if self.used > slots / 2 || self.queues.len() > MAX_LISTED_QUEUES {
+            self.bypass = if self.hits < self.used { BYPASS_MESSAGES } else { 0 };
+            self.restart(slots);
         }
-        let mut padded = [0; MAX_METADATA_BYTES];
-        padded[..metadata.len()].copy_from_slice(metadata);
-        let (tag, padded) = (tag(vhost, metadata.len()), &padded[..align(metadata.len())]);
-        let found = entries.entry(
-            hash(hasher, tag, padded.into()),
-            |entry| entry.is_for(tag, padded.into(), keys),
-            |entry| hash(hasher, entry.tag, entry.key(keys).as_flattened().into()),
-        );
-        let entry = found
-            .or_insert_with(|| {
-                let key_at = keys.len() as u32;
-                keys.extend_from_slice(padded.as_chunks().0);
-                Entry { tag, epoch, key_at, queues_at: 0, queue_count: 0 }
-            })
-            .into_mut();
-        entry.epoch = epoch;
-        if queues[entry.queues_at as usize..][..entry.queue_count as usize] != *resolution.queues {
-            (entry.queues_at, entry.queue_count) = (queues.len() as u32, resolution.queues.len() as u32);
-            queues.extend_from_slice(resolution.queues);
+    }
+}
+
+impl Entry {
+    #[inline(always)]
+    fn queues<'a>(&'a self, listed: &'a [QueueId]) -> &'a [QueueId] {
+        match self.queue_count {
+            1 => &self.queue,
+            count => &listed[self.queue[0].0 as usize..][..count as usize],
         }
     }
 }
@@ -135,40 +175,50 @@ mod tests {
 
     const VHOST: VhostId = VhostId(0);
 
-    fn remember(memo: &mut Memo, epoch: u64, key: &[u8], queue: u32) {
-        memo.remember(
-            epoch,
-            VHOST,
-            key,
-            &Resolution { exchange: ExchangeId(0), queues: &[QueueId(queue)], has_bcc: false },
-        );
+    fn remember(memo: &mut Memo, key: &[u8], queues: &[u32]) {
+        let queues = Vec::from_iter(queues.iter().map(|&id| QueueId(id)));
+        memo.remember(VHOST, key, &Resolution { exchange: ExchangeId(0), queues: &queues, has_bcc: false });
     }
 
-    fn find(memo: &mut Memo, epoch: u64, vhost: VhostId, key: &[u8]) -> Option<u32> {
+    fn find(memo: &mut Memo, vhost: VhostId, key: &[u8]) -> Option<Vec<u32>> {
         let mut padded = key.to_vec();
         padded.resize(align(key.len()), 0);
-        memo.find(epoch, vhost, key.len(), padded.as_slice().into()).map(|(_, queues)| queues[0].0)
+        let probe = memo.probe(vhost, key.len(), padded.as_slice().into())?;
+        let (metadata, queues) = memo.find(probe, padded.as_slice().into())?;
+        assert_eq!(metadata, key);
+        Some(queues.iter().map(|queue| queue.0).collect())
     }
 
     #[test]
-    fn an_entry_holds_for_one_key_one_vhost_and_one_epoch() {
+    fn an_entry_holds_for_one_key_and_one_vhost_until_the_tables_change() {
         let mut memo = Memo::default();
-        remember(&mut memo, 1, b"a.b", 7);
-        assert_eq!(find(&mut memo, 1, VHOST, b"a.b"), Some(7));
-        assert_eq!(find(&mut memo, 1, VHOST, b"a.b\0"), None);
-        assert_eq!(find(&mut memo, 1, VhostId(1), b"a.b"), None);
-        assert_eq!(find(&mut memo, 2, VHOST, b"a.b"), None);
-        remember(&mut memo, 2, b"a.b", 8);
-        assert_eq!(find(&mut memo, 2, VHOST, b"a.b"), Some(8));
+        for queues in [&[7][..], &[1, 2, 3], &[1, 2], &[0]] {
+            remember(&mut memo, b"a.b", queues);
+            assert_eq!(find(&mut memo, VHOST, b"a.b").unwrap(), queues);
+            assert_eq!(find(&mut memo, VHOST, b"a.b\0"), None);
+            assert_eq!(find(&mut memo, VhostId(1), b"a.b"), None);
+            memo.invalidate();
+            assert_eq!(find(&mut memo, VHOST, b"a.b"), None);
+        }
+    }
+
+    #[test]
+    fn it_grows_to_hold_keys_that_repeat() {
+        let mut memo = Memo::default();
+        for key in (0..5000u32).cycle().take(20_000) {
+            if find(&mut memo, VHOST, &key.to_ne_bytes()).is_none() {
+                remember(&mut memo, &key.to_ne_bytes(), &[key]);
+            }
+        }
+        assert!((0..5000u32).all(|key| find(&mut memo, VHOST, &key.to_ne_bytes()) == Some(vec![key])));
     }
 
     #[test]
     fn keys_that_never_repeat_switch_it_off_for_a_while() {
         let mut memo = Memo::default();
-        (0..=MAX_ENTRIES).for_each(|key| remember(&mut memo, 1, &key.to_ne_bytes(), 1));
-        (0..BYPASS_MESSAGES).for_each(|_| remember(&mut memo, 1, b"again", 2));
-        assert!(memo.entries.is_empty());
-        remember(&mut memo, 1, b"again", 2);
-        assert_eq!(find(&mut memo, 1, VHOST, b"again"), Some(2));
+        (0..MAX_SLOTS).for_each(|key| remember(&mut memo, &key.to_ne_bytes(), &[1]));
+        assert_eq!(memo.used, 0);
+        (0..BYPASS_MESSAGES).for_each(|_| remember(&mut memo, b"again", &[2]));
+        assert_eq!(find(&mut memo, VHOST, b"again"), Some(vec![2]));
     }
 }

@@ -3,14 +3,14 @@
 use super::BATCH_BYTES;
 use super::inlet::{Inlet, Origin, Returns};
 use super::link::LinkIn;
-use super::memo::Memo;
+use super::memo::{Memo, Probe};
 use super::queues::Queues;
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{self, Resolution, Tables};
-use crate::topology::{Change, ExchangeId, QueueId};
+use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use ringway_ipc::Refusal;
 use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
-use ringway_ipc::shm::ring::{Corrupt, Reader};
+use ringway_ipc::shm::ring::{Corrupt, Frame, Reader};
 use std::sync::Arc;
 
 /// A prepared route, and where it led when the tables last changed.
@@ -48,6 +48,7 @@ impl Switch {
             self.unroutable[id.0 as usize] = 0;
         }
         self.tables.apply(change);
+        self.memo.invalidate();
         self.epoch += 1;
     }
 
@@ -92,10 +93,10 @@ impl Switch {
                 break;
             }
             inlet.reader.advance(count * header.stride());
-            inlet.note_routed(count, self.queues.obstacles.is_empty());
+            inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
             bytes += count * header.stride();
             if header.metadata_len() > 0 {
-                inlet.reader.read_ahead();
+                inlet.reader.read_ahead(0);
             }
         }
         Ok(bytes)
@@ -109,31 +110,36 @@ impl Switch {
             && header.metadata_len() <= MAX_METADATA_BYTES
     }
 
-    /// Routes frames for as long as the memo knows them, which is a loop small enough to stay in
-    /// registers. Whatever stops it is left for `route_batch`. Returns the bytes routed.
+    /// Routes frames for as long as the memo knows them, looking each up while the one before it
+    /// is delivered. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(never)]
     fn route_remembered(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
-        let mut bytes = 0;
-        while bytes < max_bytes
-            && let Ok(Some(header)) = inlet.reader.peek()
-            && header.route() == 0
-            && self.allows(header)
-        {
-            let frame = inlet.reader.frame(header);
-            let found = self.memo.find(self.epoch, inlet.origin.vhost, header.metadata_len(), frame.padded_metadata());
-            let Some((metadata, queues)) = found else { break };
-            if !self.queues.deliver(Parcel::new(Run { header, metadata, bodies: frame.body(), count: 1 }, None), queues)
-            {
+        let (reader, vhost) = (&inlet.reader, inlet.origin.vhost);
+        let (mut bytes, mut count, mut clear) = (0, 0, 0);
+        let mut next = self.probe(reader, 0, vhost);
+        while let Some((frame, probe)) = next {
+            let end = bytes + frame.header.stride();
+            next = if end < max_bytes { self.probe(reader, end, vhost) } else { None };
+            let Some((metadata, queues)) = self.memo.find(probe, frame.padded_metadata()) else { break };
+            let run = Run { header: frame.header, metadata, bodies: frame.body(), count: 1 };
+            if !self.queues.deliver(Parcel::new(run, None), queues) {
                 break;
             }
-            if bytes > 0 {
-                inlet.reader.read_ahead();
+            if count > 0 {
+                reader.read_ahead(bytes);
             }
-            inlet.reader.advance(header.stride());
-            inlet.note_routed(1, self.queues.obstacles.is_empty());
-            bytes += header.stride();
+            (bytes, count) = (end, count + 1);
+            clear += usize::from(self.queues.obstacles.is_empty());
         }
+        inlet.reader.advance(bytes);
+        inlet.note_routed(count, clear);
         bytes
+    }
+
+    #[inline(always)]
+    fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
+        let frame = reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && self.allows(frame.header))?;
+        Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.padded_metadata())?))
     }
 
     /// Routes the run that starts with `header`, and returns its length: 0 if a link has no room.
@@ -152,7 +158,7 @@ impl Switch {
                 let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
                 let resolution = self.tables.resolve(origin.vhost, metadata);
                 if let Ok(resolution) = &resolution {
-                    self.memo.remember(self.epoch, origin.vhost, run.metadata, resolution);
+                    self.memo.remember(origin.vhost, run.metadata, resolution);
                 }
                 (None, resolution)
             }

@@ -140,12 +140,16 @@ impl Region {
     /// Starts to fetch the cache line at `offset`, which may be out of bounds.
     #[inline(always)]
     pub fn prefetch(&self, offset: usize) {
-        let _address = self.map.as_ptr().wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: A prefetch is a hint that never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
+        prefetch(self.map.as_ptr().wrapping_add(offset));
+    }
+}
+
+#[inline(always)]
+fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: A prefetch is a hint that never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
     }
 }
 
@@ -177,6 +181,12 @@ impl<'a> Span<'a> {
     pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
         assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
+    }
+
+    /// Starts to fetch the first cache line.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch(self.start);
     }
 
     /// The whole 16-byte chunks, each read once as it is asked for.

@@ -239,7 +239,7 @@ impl Writer {
     #[inline(always)]
     fn expose(&mut self, start: usize, mark: u64, end: usize) {
         self.frames.store(end, 0, Relaxed);
-        // ORDERING(frame-visible): pairs with the Acquire load in `Reader::peek`.
+        // ORDERING(frame-visible): pairs with the Acquire load in `Reader::header_at`.
         self.frames.store(start, mark, Release);
         self.keep_lines_ahead();
     }
@@ -371,24 +371,40 @@ impl Reader {
     /// Whether [`Reader::peek`] would find anything.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
+        // A small frame often ends in the next line. Keeping that warm too lets both cross at once.
+        self.frames.prefetch(self.offset + CACHE_LINE_BYTES);
         self.frames.load(self.offset) != 0
     }
 
     /// The header of the next frame, if one is committed. It may be a [`kind::WRAP`].
     #[inline(always)]
     pub fn peek(&self) -> Result<Option<Header>, Corrupt> {
-        // ORDERING(frame-visible): pairs with the Release store in `Writer::commit`.
-        let mark = self.frames.load_acquire(self.offset);
+        self.header_at(self.offset)
+    }
+
+    /// The message that starts `distance` ahead, after frames that were peeked at. `None` if
+    /// anything else is there.
+    #[inline(always)]
+    pub fn message_ahead(&self, distance: usize) -> Option<Frame<'_>> {
+        let offset = self.offset + distance;
+        let header = self.header_at(offset).ok()?.filter(|header| header.kind() == kind::MESSAGE)?;
+        Some(Frame { header, bytes: self.frames.span(offset, header.stride()) })
+    }
+
+    #[inline(always)]
+    fn header_at(&self, offset: usize) -> Result<Option<Header>, Corrupt> {
+        // ORDERING(frame-visible): pairs with the Release store in `Writer::expose`.
+        let mark = self.frames.load_acquire(offset);
         if mark == 0 {
             return Ok(None);
         }
         if mark as u8 & 15 == kind::WRAP {
             let header = Header::new(kind::WRAP, 0, 0, 0, 0);
-            return if self.offset > 0 { Ok(Some(header)) } else { Err(Corrupt("a lap is empty")) };
+            return if offset > 0 { Ok(Some(header)) } else { Err(Corrupt("a lap is empty")) };
         }
-        let header = Header { mark, detail: self.frames.load(self.offset + 8) };
+        let header = Header { mark, detail: self.frames.load(offset + 8) };
         let consistent = header.is_consistent() || header.kind() == kind::POOLED;
-        if !consistent || self.offset + header.stride() + HEADER_BYTES > self.capacity() {
+        if !consistent || offset + header.stride() + HEADER_BYTES > self.capacity() {
             return Err(Corrupt("a frame's lengths do not fit"));
         }
         Ok(Some(header))
@@ -412,7 +428,7 @@ impl Reader {
     pub fn alike(&self, header: Header, max_bytes: usize) -> (Span<'_>, usize) {
         let (stride, end) = (header.stride(), (self.capacity() - HEADER_BYTES).min(self.offset + max_bytes));
         let (mut next, mut count) = (self.offset + stride, 1);
-        // ORDERING(frame-visible): as in `peek`.
+        // ORDERING(frame-visible): as in `header_at`.
         while next + stride <= end
             && self.frames.load_acquire(next) == header.mark
             && self.frames.load(next + 8) == header.detail
@@ -432,12 +448,12 @@ impl Reader {
         Run { header, metadata, bodies, count }
     }
 
-    /// Starts to fetch frames that are still some way ahead. Only for a stream: the writer of a lone
+    /// Starts to fetch frames that are some way beyond `distance` ahead. Only for a stream: the writer of a lone
     /// message owns those lines, and should keep them.
     #[inline(always)]
-    pub fn read_ahead(&self) {
-        self.frames.prefetch(self.offset + READ_AHEAD_BYTES);
-        self.frames.prefetch(self.offset + READ_AHEAD_BYTES + CACHE_LINE_BYTES);
+    pub fn read_ahead(&self, distance: usize) {
+        self.frames.prefetch(self.offset + distance + READ_AHEAD_BYTES);
+        self.frames.prefetch(self.offset + distance + READ_AHEAD_BYTES + CACHE_LINE_BYTES);
     }
 
     /// Moves past `bytes` of frames that were peeked at.
