@@ -81,6 +81,15 @@ impl<O: Outlet> Queue<O> {
         self.has_backlog() && !self.outlets.is_empty()
     }
 
+    /// [`Queue::enqueue`] for the commonest case: nothing waits, and the only consumer takes the one
+    /// message that `give` has for it. Returns false, having done nothing, in any other.
+    #[inline(always)]
+    pub fn pass_through(&mut self, give: impl FnOnce(&mut O) -> bool) -> bool {
+        let passed = self.outlets.len() == 1 && !self.has_backlog() && give(&mut self.outlets[0]);
+        self.routed += u64::from(passed);
+        passed
+    }
+
     /// Adds messages. Returns whether the backlog took more memory for them.
     #[inline(always)]
     pub fn enqueue(&mut self, parcel: Parcel<'_>, context: &mut O::Context) -> bool {

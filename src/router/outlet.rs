@@ -82,6 +82,17 @@ impl Outlet {
         }
     }
 
+    /// Takes a run whose route, if any, the consumer knows, if that needs no look at the consumer.
+    #[inline(always)]
+    pub fn take_at_once(&mut self, run: &Run<'_>) -> bool {
+        let fits = run.bytes() <= self.writer.room();
+        if fits {
+            self.writer.append_run(run);
+            self.taken += run.count as u64;
+        }
+        fits
+    }
+
     /// Shows the consumer what has been offered.
     #[inline(always)]
     pub fn commit(&mut self) {
@@ -281,12 +292,7 @@ impl queue::Outlet for Outlet {
         if parcel.pooled.is_some_and(|pooled| self.offer_pooled(pooled, parcel.run, context)) {
             return parcel.count();
         }
-        if parcel.run.bytes() > self.writer.room() {
-            return self.offer_in_parts(parcel.run, context);
-        }
-        self.writer.append_run(&parcel.run);
-        self.taken += parcel.count() as u64;
-        parcel.count()
+        if self.take_at_once(&parcel.run) { parcel.count() } else { self.offer_in_parts(parcel.run, context) }
     }
 
     fn offer_within(&mut self, credit: u64, parcel: Parcel<'_>, context: &mut Context) -> bool {

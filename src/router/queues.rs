@@ -6,6 +6,8 @@ use super::outlet::{Context, Outlet};
 use super::pool::Pool;
 use crate::queue::{Gauge, Parcel, Queue};
 use crate::topology::QueueId;
+use ringway_ipc::shm::frame::{Header, Run};
+use ringway_ipc::shm::memory::Span;
 use std::sync::Arc;
 
 /// Queues whose consumers are full get this many looks a turn between them, however many they are.
@@ -104,6 +106,26 @@ impl Queues {
         }
         self.deliver_here(parcel, targets);
         true
+    }
+
+    /// [`Queues::deliver`] for one message without a route id. Its usual way calls nothing, so that
+    /// the caller's loop keeps its state in registers.
+    #[inline(always)]
+    pub fn deliver_one(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
+        let run = Run { header, metadata, bodies: body, count: 1 };
+        if let [id] = *targets
+            && let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize)
+            && resident.touched
+            && resident.queue.pass_through(|outlet| outlet.take_at_once(&run))
+        {
+            return true;
+        }
+        self.deliver_out_of_line(header, metadata, body, targets)
+    }
+
+    #[inline(never)]
+    fn deliver_out_of_line(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
+        self.deliver(Parcel::new(Run { header, metadata, bodies: body, count: 1 }, None), targets)
     }
 
     /// Gives `parcel` to those of `targets` that live on this router.

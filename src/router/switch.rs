@@ -121,8 +121,7 @@ impl Switch {
             let end = bytes + frame.header.stride();
             next = if end < max_bytes { self.probe(reader, end, vhost) } else { None };
             let Some((metadata, queues)) = self.memo.find(probe, frame.padded_metadata()) else { break };
-            let run = Run { header: frame.header, metadata, bodies: frame.body(), count: 1 };
-            if !self.queues.deliver(Parcel::new(run, None), queues) {
+            if !self.queues.deliver_one(frame.header, metadata, frame.body(), queues) {
                 break;
             }
             if count > 0 {

@@ -77,14 +77,7 @@ impl Consumer {
         }
         let mut count = 0;
         while let Some(header) = next.filter(|_| count < max) {
-            // Frames with metadata seldom come in runs, and looking for one costs more than it saves.
-            if header.metadata_len() == 0 {
-                count += self.inbox.read_alike(header, max - count, &mut handle);
-            } else {
-                self.inbox.advance(header.stride());
-                handle(self.inbox.message(header));
-                count += 1;
-            }
+            count += self.inbox.read_some(header, max - count, &mut handle);
             next = self.inbox.peek()?;
         }
         Ok(count)

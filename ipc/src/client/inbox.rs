@@ -169,10 +169,10 @@ impl Inbox {
         Message::new(header, unsafe { frame.assume_stable() }, &self.routes)
     }
 
-    /// Hands out the message that was just peeked at and those like it, `max` at most and 1 at
-    /// least, and moves past them. Returns their number.
+    /// Hands out the message that was just peeked at and some that follow it, `max` at most and 1
+    /// at least, and moves past them. Returns their number.
     #[inline(always)]
-    pub fn read_alike(&mut self, header: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+    pub fn read_some(&mut self, header: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
         /// Moves past what was handed out, also if the handler panics.
         struct Progress<'a>(&'a mut Inbox, usize);
         impl Drop for Progress<'_> {
@@ -184,13 +184,24 @@ impl Inbox {
 
         let mut progress = Progress(self, 0);
         let Progress(inbox, bytes) = &mut progress;
-        let max_bytes = max.min(MAX_ALIKE) * header.stride();
-        let frames = match &inbox.pool {
+        let (max_bytes, mut count) = (max.min(MAX_ALIKE) * header.stride(), 0);
+        let alike = match &inbox.pool {
             Some(pool) if !inbox.pooled.is_empty() => pool.span(inbox.pooled.start, inbox.pooled.len().min(max_bytes)),
-            _ => inbox.reader.alike(header, max_bytes.min(MAX_SCAN_BYTES)).0,
+            _ if header.metadata_len() == 0 => inbox.reader.alike(header, max_bytes.min(MAX_SCAN_BYTES)).0,
+            // Frames with metadata seldom come in runs, and looking for one costs more than it saves.
+            _ => {
+                while count < max
+                    && let Some(frame) = inbox.reader.message_ahead(*bytes)
+                {
+                    (*bytes, count) = (*bytes + frame.header.stride(), count + 1);
+                    // SAFETY: The frame is committed and not released: see the top of this file.
+                    handle(Message::new(frame.header, unsafe { frame.bytes.assume_stable() }, &inbox.routes));
+                }
+                return count;
+            }
         };
         // SAFETY: The frames are committed and not released: see the top of this file.
-        let (mut frames, mut count) = (unsafe { frames.assume_stable() }, 0);
+        let mut frames = unsafe { alike.assume_stable() };
         while let Some((frame, rest)) = frames.split_at_checked(header.stride()) {
             *bytes += frame.len();
             handle(Message::new(header, frame, &inbox.routes));

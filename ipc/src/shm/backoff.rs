@@ -27,6 +27,10 @@ const MIN_HOG_PENALTY: Duration = Duration::from_millis(20);
 const MAX_HOG_PENALTY: Duration = Duration::from_secs(1);
 /// The spin between yields on a core that seems free.
 const SPIN: Duration = Duration::from_micros(5);
+/// On a shared core, the spin before the first yield, where that has been paying: about one switch.
+const SHORT_SPIN: Duration = Duration::from_nanos(1500);
+/// Where it has not, it is tried again after this many waits. Odd, so as to fit no rhythm.
+const WAITS_BETWEEN_TRIALS: u8 = 127;
 const SLEEP_AFTER: Duration = Duration::from_millis(2);
 /// Reading the clock takes as long as many polls, and a reply often comes within this many.
 const POLLS_PER_CLOCK_READ: u32 = 64;
@@ -42,13 +46,44 @@ pub enum Snooze {
     Sleep,
 }
 
+/// Guesses whether, on a shared core, the next work will come from another core and soon.
+///
+/// A router that shares its core with one side of a conversation hears from the two sides in turn.
+/// A yield for the far one wastes two switches, and a spin for the near one keeps it waiting.
+#[derive(Debug, Default)]
+struct SpinForecast {
+    /// Whether the last wait ended within a short spin, and what happened after each such outcome.
+    last_paid: bool,
+    pays_after: [bool; 2],
+    waits: u8,
+}
+
+impl SpinForecast {
+    fn should_spin(&mut self) -> bool {
+        self.waits = (self.waits + 1) % WAITS_BETWEEN_TRIALS;
+        self.pays_after[usize::from(self.last_paid)] || self.waits == 0
+    }
+
+    fn note(&mut self, paid: bool) {
+        self.pays_after[usize::from(self.last_paid)] = paid;
+        self.last_paid = paid;
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Wait {
+    began: Instant,
+    yield_at: Instant,
+    has_yielded: bool,
+}
+
 /// One thread's knowledge of its core, and the state of its current wait.
 #[derive(Debug)]
 pub struct Backoff {
     strategy: WaitStrategy,
     polls: u32,
-    /// When the current wait began, and when it last yielded.
-    waiting: Option<(Instant, Instant)>,
+    waiting: Option<Wait>,
+    forecast: SpinForecast,
     /// Nonzero while the core counts as shared.
     quick_yields_needed: u8,
     /// One bit for each of the last 16 yields: whether it went to a hog.
@@ -64,6 +99,7 @@ impl Backoff {
             strategy,
             polls: 0,
             waiting: None,
+            forecast: SpinForecast::default(),
             quick_yields_needed: 0,
             hog_history: 0,
             avoid_yields_until: None,
@@ -75,7 +111,9 @@ impl Backoff {
     #[inline(always)]
     pub fn reset(&mut self) {
         self.polls = 0;
-        self.waiting = None;
+        if let Some(wait) = self.waiting.take() {
+            self.forecast.note(!wait.has_yielded);
+        }
     }
 
     /// Call after each poll that found nothing.
@@ -94,15 +132,23 @@ impl Backoff {
         if self.strategy == WaitStrategy::Spin {
             return Snooze::PollAt(now);
         }
-        let (began, yielded) = *self.waiting.get_or_insert((now, now));
-        if self.beside_a_hog(now) || now - began > SLEEP_AFTER {
+        let wait = *self.waiting.get_or_insert_with(|| {
+            let spin = match self.quick_yields_needed {
+                0 => SPIN,
+                _ if self.forecast.should_spin() => SHORT_SPIN,
+                _ => Duration::ZERO,
+            };
+            Wait { began: now, yield_at: now + spin, has_yielded: false }
+        });
+        if self.beside_a_hog(now) || now - wait.began > SLEEP_AFTER {
             return Snooze::Sleep;
         }
-        if self.quick_yields_needed == 0 && now - yielded < SPIN {
+        if now < wait.yield_at {
             return Snooze::PollAt(now);
         }
         let after = self.timed_yield(now);
-        self.waiting = Some((began, after));
+        let yield_at = if self.quick_yields_needed == 0 { after + SPIN } else { after };
+        self.waiting = Some(Wait { yield_at, has_yielded: true, ..wait });
         Snooze::PollAt(after)
     }
 
@@ -155,6 +201,18 @@ mod tests {
             backoff.learn(QUICK, now);
         }
         assert_eq!(backoff.quick_yields_needed, 0);
+    }
+
+    #[test]
+    fn the_forecast_learns_a_conversation_that_alternates_between_cores() {
+        let mut forecast = SpinForecast::default();
+        let mut wrong = 0;
+        for (turn, far) in [true, false].into_iter().cycle().take(1300).enumerate() {
+            let spun = forecast.should_spin();
+            forecast.note(spun && far);
+            wrong += usize::from(turn >= 300 && spun != far);
+        }
+        assert!(wrong < 10, "{wrong} of 1000");
     }
 
     #[test]
