@@ -168,7 +168,8 @@ impl Throughput {
         if self.cores.is_empty() {
             return Ok(match allowed[..] {
                 [router, consumer, publisher, ..] => vec![publisher, consumer, router],
-                [router, other] => vec![other, other, router],
+                // A message then crosses between cores once, and not twice.
+                [router, other] => vec![other, router, router],
                 _ => vec![allowed[0]; 3],
             });
         }

@@ -108,11 +108,7 @@ impl Broker {
         self.fleet.on(router, |router| router.add_publisher(inlet));
         self.publishers[router] += 1;
         self.client(client).publishers.insert(id, router);
-        let reply = Reply::Publisher {
-            id,
-            router: router as u32,
-            lap_bytes: INGRESS_LAP_BYTES as u64,
-        };
+        let reply = Reply::Publisher { id, router: router as u32, lap_bytes: INGRESS_LAP_BYTES as u64 };
         Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })
     }
 

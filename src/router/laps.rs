@@ -12,10 +12,6 @@ const MIN_FRAMES_PER_LAP: usize = 64;
 /// Rings count as busy if they were refilled during the last one or two spans of this many refills.
 const REFILLS_PER_EPOCH: u32 = 4096;
 
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 /// One router's account of its rings.
 pub struct Laps {
     /// What rings may still grow by. Pages that were touched stay until the ring closes.
@@ -24,7 +20,6 @@ pub struct Laps {
     refills: u32,
     busy_now: usize,
     busy_before: usize,
-    total: usize,
 }
 
 /// One ring's entry in that account.
@@ -41,7 +36,7 @@ impl Default for Lap {
 
 impl Laps {
     pub fn new(spare_bytes: usize) -> Laps {
-        Laps { spare_bytes, epoch: 1, refills: 0, busy_now: 0, busy_before: 0, total: tune("T_LAP", MAX_LAP_BYTES) }
+        Laps { spare_bytes, epoch: 1, refills: 0, busy_now: 0, busy_before: 0 }
     }
 
     /// The lap for a ring that is being refilled with frames of `stride` bytes.
@@ -52,7 +47,7 @@ impl Laps {
             self.busy_before = std::mem::take(&mut self.busy_now);
         }
         self.busy_now += usize::from(std::mem::replace(&mut lap.epoch, self.epoch) != self.epoch);
-        let share = self.total / self.busy_now.max(self.busy_before).max(1);
+        let share = MAX_LAP_BYTES / self.busy_now.max(self.busy_before).max(1);
         let wanted = share.max(MIN_FRAMES_PER_LAP * stride).clamp(MIN_LAP_BYTES, MAX_LAP_BYTES);
         let growth = wanted.saturating_sub(lap.longest_bytes).min(self.spare_bytes);
         self.spare_bytes -= growth;

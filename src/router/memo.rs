@@ -103,7 +103,8 @@ impl Memo {
     fn slot(&self, Probe { tag, mut slot }: Probe, padded: Span<'_>) -> usize {
         loop {
             let entry = &self.slots[slot];
-            let same_key = || entry.key.iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs);
+            let same_key =
+                || entry.key.iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs);
             if entry.tag == tag && same_key() || entry.tag == 0 {
                 return slot;
             }
@@ -125,7 +126,8 @@ impl Memo {
     /// Notes what the tables said of `metadata`, if it needs nothing but delivering.
     pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], resolution: &Resolution<'_>) {
         self.bypass = self.bypass.saturating_sub(1);
-        if self.bypass > 0 || metadata.len() > MAX_METADATA_BYTES || resolution.has_bcc || resolution.queues.is_empty() {
+        if self.bypass > 0 || metadata.len() > MAX_METADATA_BYTES || resolution.has_bcc || resolution.queues.is_empty()
+        {
             return;
         }
         self.make_room();

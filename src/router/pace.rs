@@ -37,9 +37,7 @@ impl Pace {
             self.rest_nanos = 0;
             return;
         }
-        self.rest_nanos = (2 * self.rest_nanos).clamp(FIRST_REST_NANOS, *LONGEST);
+        self.rest_nanos = (2 * self.rest_nanos).clamp(FIRST_REST_NANOS, LONGEST_REST_NANOS);
         self.until = Some(Instant::now() + Duration::from_nanos(self.rest_nanos.into()));
     }
 }
-static LONGEST: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| super::laps::tune("T_REST", LONGEST_REST_NANOS as usize) as u32);

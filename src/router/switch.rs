@@ -137,7 +137,8 @@ impl Switch {
 
     #[inline(always)]
     fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
-        let frame = reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && self.allows(frame.header))?;
+        let frame =
+            reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && self.allows(frame.header))?;
         Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.padded_metadata())?))
     }
 

@@ -27,10 +27,11 @@ const MIN_HOG_PENALTY: Duration = Duration::from_millis(20);
 const MAX_HOG_PENALTY: Duration = Duration::from_secs(1);
 /// The spin between yields on a core that seems free.
 const SPIN: Duration = Duration::from_micros(5);
-/// On a shared core, the spin before the first yield, where that has been paying: about one switch.
-const SHORT_SPIN: Duration = Duration::from_nanos(1500);
+/// On a shared core, the spin before the first yield, where that has been paying: about two switches.
+const SHORT_SPIN: Duration = Duration::from_micros(2);
 /// Where it has not, it is tried again after this many waits. Odd, so as to fit no rhythm.
 const WAITS_BETWEEN_TRIALS: u8 = 127;
+const MAX_SPIN_CREDIT: u8 = 8;
 const SLEEP_AFTER: Duration = Duration::from_millis(2);
 /// Reading the clock takes as long as many polls, and a reply often comes within this many.
 const POLLS_PER_CLOCK_READ: u32 = 64;
@@ -52,20 +53,22 @@ pub enum Snooze {
 /// A yield for the far one wastes two switches, and a spin for the near one keeps it waiting.
 #[derive(Debug, Default)]
 struct SpinForecast {
-    /// Whether the last wait ended within a short spin, and what happened after each such outcome.
+    /// Whether the last wait ended within a short spin.
     last_paid: bool,
-    pays_after: [bool; 2],
+    /// After each such outcome: how many more spins in vain it takes to give up.
+    credit_after: [u8; 2],
     waits: u8,
 }
 
 impl SpinForecast {
     fn should_spin(&mut self) -> bool {
         self.waits = (self.waits + 1) % WAITS_BETWEEN_TRIALS;
-        self.pays_after[usize::from(self.last_paid)] || self.waits == 0
+        self.credit_after[usize::from(self.last_paid)] > 0 || self.waits == 0
     }
 
     fn note(&mut self, paid: bool) {
-        self.pays_after[usize::from(self.last_paid)] = paid;
+        let credit = &mut self.credit_after[usize::from(self.last_paid)];
+        *credit = if paid { (*credit + 1).min(MAX_SPIN_CREDIT) } else { credit.saturating_sub(1) };
         self.last_paid = paid;
     }
 }
