@@ -2,8 +2,9 @@
 
 use super::headers::{self, Rule, Side};
 use super::message::Message;
+use crate::topology::Edge;
 use ringway_ipc::table::{RawField, RawValue};
-use ringway_ipc::{ExchangeType, Table, Value};
+use ringway_ipc::{ExchangeType, Value};
 
 /// What stands between a binding and a message.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -19,13 +20,43 @@ const MAX_FAULTS: usize = 3;
 const MAX_COMPARED_CHARS: usize = 64;
 const CASE_HINT: &str = " (letter case counts)";
 
+/// The pairs of adjacent bytes in a message, for choosing the bindings whose gap is worth measuring.
+pub struct Likeness {
+    has_pair: Vec<bool>,
+    key_len: usize,
+}
+
+impl Likeness {
+    pub fn new(message: &Message<'_>) -> Likeness {
+        let mut has_pair = vec![false; 1 << u16::BITS];
+        pairs(message.key).chain(pairs(message.headers)).for_each(|pair| has_pair[pair] = true);
+        Likeness { has_pair, key_len: message.key.len() }
+    }
+
+    /// The number of a binding's pairs that the message lacks, then the difference in length. It takes linear time.
+    pub fn rough_distance(&self, kind: ExchangeType, edge: &Edge) -> (usize, usize) {
+        let lacking = |bytes| pairs(bytes).filter(|&pair| !self.has_pair[pair]).count();
+        match kind {
+            ExchangeType::Headers => (lacking(edge.arguments.encoded()), 0),
+            _ => (
+                edge.key.split(['*', '#']).map(str::as_bytes).map(lacking).sum(),
+                edge.key.len().abs_diff(self.key_len),
+            ),
+        }
+    }
+}
+
+fn pairs(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    bytes.windows(2).map(|pair| u16::from_le_bytes([pair[0], pair[1]].map(|byte| byte.to_ascii_lowercase())).into())
+}
+
 /// The gap to a binding that is known not to match.
-pub fn gap(kind: ExchangeType, binding_key: &str, arguments: &Table, message: &Message<'_>) -> Option<Gap> {
+pub fn gap(kind: ExchangeType, edge: &Edge, message: &Message<'_>) -> Option<Gap> {
     let key = String::from_utf8_lossy(message.key);
     match kind {
-        ExchangeType::Direct => Some(direct_gap(binding_key, &key)),
-        ExchangeType::Topic => Some(topic_gap(binding_key, &key)),
-        ExchangeType::Headers => Some(headers_gap(&Rule::new(arguments), message.headers)),
+        ExchangeType::Direct => Some(direct_gap(&edge.key, &key)),
+        ExchangeType::Topic => Some(topic_gap(&edge.key, &key)),
+        ExchangeType::Headers => Some(headers_gap(&Rule::new(&edge.arguments), message.headers)),
         ExchangeType::Fanout => None,
     }
 }

@@ -220,7 +220,7 @@ impl Directory {
 /// A direct matcher never reads its exchange's id.
 const UNREAD: ExchangeId = ExchangeId(0);
 
-fn default_binding(queue: QueueId, name: &str) -> Edge {
+pub(super) fn default_binding(queue: QueueId, name: &str) -> Edge {
     Edge { source: UNREAD, target: Target::Queue(queue), key: name.into(), arguments: Table::new() }
 }
 
