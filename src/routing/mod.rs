@@ -12,6 +12,8 @@ mod message;
 mod near_miss;
 mod tables;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod topic;
 mod trie;
 

@@ -178,9 +178,10 @@ impl Dfa {
 
     /// Counts a key that did not fit. This may void every [`StateId`] but the constants.
     pub fn note_overflow(&mut self) {
-        self.overflows += 1;
+        // An empty cache is not full: that state was too large, and others may fit.
+        self.overflows += usize::from(self.spent_bytes > 0);
         // Building a transition costs about as much as a key's whole walk in the trie.
-        if self.spent_bytes > 0 && self.overflows > 2 * self.transitions.len() {
+        if self.overflows > 2 * self.transitions.len() {
             self.clear();
         }
     }

@@ -2,6 +2,8 @@
 
 mod dfa;
 mod patterns;
+#[cfg(test)]
+mod tests;
 mod words;
 
 use super::targets::{Targets, Union};

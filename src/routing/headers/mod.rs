@@ -5,6 +5,9 @@
 //! path of one step for each. A message lists the conditions that it meets, and visits just the
 //! subsets of them that are in the trie. Bindings that share nothing with it cost nothing.
 
+#[cfg(test)]
+mod tests;
+
 use super::byte_map::Key;
 use super::interner::Interner;
 use super::message::BCC;
