@@ -20,28 +20,31 @@ const MAX_OPEN_BYTES: usize = 4096;
 /// A request's buffer grows by this much at a time, as its bytes really come.
 const READ_STEP_BYTES: usize = 1 << 20;
 
+/// Gives back all that a client holds, however its task ends.
+struct Connected<'a> {
+    broker: &'a RefCell<Broker>,
+    id: ClientId,
+}
+
+impl Drop for Connected<'_> {
+    fn drop(&mut self) {
+        self.broker.borrow_mut().disconnect(self.id);
+    }
+}
+
 pub async fn serve(mut stream: UnixStream, broker: Rc<RefCell<Broker>>) {
     let evicted = Rc::new(Notify::new());
-    let mut client = None;
     let outcome = tokio::select! {
-        outcome = converse(&mut stream, &broker, &evicted, &mut client) => outcome,
+        outcome = converse(&mut stream, &broker, &evicted) => outcome,
         () = evicted.notified() => Ok(()),
     };
     match outcome {
         Ok(()) | Err(Error::Io(_)) => {}
         Err(error) => tracing::warn!("dropping a client: {error}"),
     }
-    if let Some(client) = client {
-        broker.borrow_mut().disconnect(client);
-    }
 }
 
-async fn converse(
-    stream: &mut UnixStream,
-    broker: &RefCell<Broker>,
-    evicted: &Rc<Notify>,
-    client: &mut Option<ClientId>,
-) -> Result<(), Error> {
+async fn converse(stream: &mut UnixStream, broker: &RefCell<Broker>, evicted: &Rc<Notify>) -> Result<(), Error> {
     let opening = tokio::time::timeout(OPEN_TIMEOUT, greet(stream)).await;
     let Request::Open { vhost, name, membarrier } = opening.map_err(io::Error::from)?? else {
         return Err(Error::Protocol("its first request does not open the connection".into()));
@@ -52,7 +55,7 @@ async fn converse(
         Ok(opened) => opened,
         Err(refusal) => return send(stream, Reply::Refused(refusal).into()).await,
     };
-    *client = Some(id);
+    let _connected = Connected { broker, id };
     send(stream, answer).await?;
     let max_request_bytes = broker.borrow().limits.max_request_bytes;
     loop {

@@ -84,6 +84,15 @@ impl Drop for Shared {
 /// A forked process. Dropping it ends it, as does the death of its parent.
 pub struct Process(libc::pid_t);
 
+impl Process {
+    pub fn is_running(&self) -> bool {
+        // Look without reaping, which is for `drop`.
+        let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
+        let flags = libc::WEXITED | libc::WNOWAIT | libc::WNOHANG;
+        unsafe { libc::waitid(libc::P_PID, self.0 as u32, &mut info, flags) == 0 && info.si_pid() == 0 }
+    }
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
         unsafe {
@@ -226,7 +235,7 @@ impl Run {
             libc::alarm(self.duration.as_secs() as u32 + 15);
             libc::dup2(2, 1);
             // Any character but a digit leaves the process to the scheduler.
-            if let Some(core) = self.knobs.text("cores").chars().nth(role).and_then(|c| c.to_digit(10)) {
+            if let Some(core) = self.knobs.0.get("cores").and_then(|cores| cores.chars().nth(role)?.to_digit(10)) {
                 let mut set = mem::zeroed();
                 libc::CPU_SET(core as usize, &mut set);
                 assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0, "no core {core}");

@@ -114,7 +114,9 @@ fn measure(case: &Case, knobs: &Knobs, options: &Options) -> Result<Map<String, 
         let run = Run::new(case.shape, case.len, knobs.clone(), options.duration, options.placement.clone());
         let (noise, hog) = (Noise::now(), run.hog());
         let mut figures = (case.run)(&run)?;
-        drop(hog);
+        if hog.is_some_and(|hog| !hog.is_running()) {
+            return Err("the hog ended early".into());
+        }
         noise.add_to(&mut figures);
         let missed = options.placement.as_deref().zip(figures["placement"].as_str()).is_some_and(|(a, b)| a != b);
         counted += usize::from(!missed);

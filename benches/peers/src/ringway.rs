@@ -57,5 +57,6 @@ fn idle(run: &Run) -> Outcome {
         output(&mut on_socket(&["declare", "queue", &queue]))?;
         clients.push(run.bystander(|| become_quietly(&["consume", &queue])));
     }
-    run.idle(&daemon)
+    let figures = run.idle(&daemon)?;
+    if clients.iter().all(|client| client.is_running()) { Ok(figures) } else { Err("a client ended early".into()) }
 }

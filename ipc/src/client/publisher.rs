@@ -230,6 +230,9 @@ impl Publisher {
             self.read_notices()?;
             self.check_rejected()?;
             self.returns.check_unread()?;
+            if self.waiter.liveness_is_due() {
+                self.waiter.check_liveness(|| self.session.check_alive())?;
+            }
             let has_room = self.writer.make_room(bytes, progress.released?);
             // What a batch holds back may be what fills the ring.
             self.writer.commit();
@@ -242,9 +245,6 @@ impl Publisher {
                 continue;
             }
             if !blocking {
-                if self.waiter.liveness_is_due() {
-                    self.waiter.check_liveness(|| self.session.check_alive())?;
-                }
                 return Err(Error::Full);
             }
             self.wait_for(progress, &mut deadline)?;
