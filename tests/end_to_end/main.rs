@@ -18,11 +18,14 @@ macro_rules! with_one_and_three_routers {
 mod common;
 
 mod back_pressure;
+mod benchmarks;
 mod cli_messages;
 mod cli_topology;
 mod conformance;
 mod consuming;
 mod errors;
+mod fan_out;
+mod junk;
 mod promises;
 mod publishing;
 mod serving;

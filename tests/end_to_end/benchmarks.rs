@@ -1,0 +1,69 @@
+//! `bench` and `demo` work and tidy up. How fast they go is not for tests to judge.
+
+use crate::common::{BINARY, Outcome, Process, assert_mentions, eventually};
+use serde_json::Value;
+use std::process::Command;
+use tempfile::TempDir;
+
+fn start(arguments: &str) -> (Process, TempDir) {
+    let scratch = TempDir::new().unwrap();
+    (Process::spawn(Command::new(BINARY).env("TMPDIR", scratch.path()).args(arguments.split_whitespace())), scratch)
+}
+
+fn entries(scratch: &TempDir) -> usize {
+    scratch.path().read_dir().unwrap().count()
+}
+
+fn run(arguments: &str) -> Outcome {
+    let (mut process, scratch) = start(arguments);
+    let outcome = process.finish();
+    assert_eq!(entries(&scratch), 0, "`{arguments}` left files behind");
+    outcome
+}
+
+fn figures(arguments: &str) -> Value {
+    let figures: Value =
+        serde_json::from_str(&run(&format!("bench {arguments} --seconds 0.05 --json")).success()).unwrap();
+    assert_eq!(figures["floor_line_ns"].as_array().unwrap().len(), 2);
+    figures
+}
+
+#[test]
+fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
+    for options in [
+        "",
+        "--batch 64 --size 13",
+        "--fanout 8 --size 256",
+        "--size 3000000",
+        "--exchange direct --bindings 1 --keys 5",
+        "--exchange topic --fanout 2 --bindings 200",
+        "--exchange fanout --fanout 3",
+        "--exchange headers --bindings 100 --keys 1",
+    ] {
+        assert!(figures(&format!("throughput {options}"))["deliveries_per_s"].as_u64().unwrap() > 0, "{options}");
+    }
+}
+
+#[test]
+fn latency_percentiles_are_in_order() {
+    for path in ["loop", "relay"] {
+        let figures = figures(&format!("latency --path {path}"));
+        let percentiles = ["p50_ns", "p99_ns", "p999_ns", "max_ns"].map(|name| figures[name].as_u64().unwrap());
+        assert!(percentiles[0] > 0 && percentiles.is_sorted(), "{figures}");
+    }
+}
+
+#[test]
+fn a_killed_benchmark_takes_its_daemon_along() {
+    let (mut process, scratch) = start("bench throughput --seconds 100");
+    eventually("its daemon is there", || entries(&scratch) == 1);
+    process.kill();
+    eventually("its daemon has gone", || entries(&scratch) == 0);
+}
+
+#[test]
+fn the_demo_shows_where_each_message_went() {
+    let shown = run("demo").success().split_whitespace().collect::<Vec<_>>().join(" ");
+    let arrivals = ["eu.payment.failed -> europe, payments, failures us.", "asia.order.created -> unmatched Speed"];
+    assert_mentions(shown, &[&arrivals[..], &["million deliveries a second", "p50"]].concat());
+}

@@ -1,0 +1,95 @@
+//! Runs that reach several queues through the router's pool.
+
+use crate::common::{Daemon, PATIENCE, counts};
+use ringway_ipc::{Connection, Consumer, ExchangeType, Publisher, Route};
+
+with_one_and_three_routers!(
+    consumers_that_come_and_go_in_the_middle_of_runs_lose_and_repeat_nothing,
+    stalled_consumers_that_hold_the_whole_pool_harm_no_other,
+);
+
+fn fan_out(daemon: &Daemon, queues: usize) -> (Connection, Vec<String>) {
+    let (connection, names) = (daemon.connect(), Vec::from_iter((0..queues).map(|index| format!("q{index}"))));
+    connection.declare_exchange(("x", ExchangeType::Fanout)).unwrap();
+    for name in &names {
+        connection.declare_queue(name).unwrap();
+        connection.bind(("x", name.as_str(), "")).unwrap();
+    }
+    (connection, names)
+}
+
+/// Publishes `numbers` as one batch. A body is its number, `words` times.
+fn publish(publisher: &mut Publisher, route: &Route, numbers: std::ops::Range<u64>, words: usize) {
+    let mut batch = publisher.batch();
+    numbers.for_each(|number| batch.publish(route, number.to_le_bytes().repeat(words)).unwrap());
+}
+
+/// Receives `count` messages, which must be the next numbers, and shows each to `also`.
+fn expect(consumer: &mut Consumer, next: &mut u64, count: u64, mut also: impl FnMut(u64, ringway_ipc::Message<'_>)) {
+    let end = *next + count;
+    while *next < end {
+        assert!(consumer.wait(PATIENCE).unwrap());
+        let max = 1000.min(end - *next) as usize;
+        let check = |message: ringway_ipc::Message<'_>| {
+            assert!(message.body().chunks(8).all(|word| word == next.to_le_bytes()), "message {next} is wrong");
+            also(*next, message);
+            *next += 1;
+        };
+        consumer.try_recv_many(max, check).unwrap();
+    }
+}
+
+fn consumers_that_come_and_go_in_the_middle_of_runs_lose_and_repeat_nothing(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, names) = fan_out(&daemon, 6);
+    let mut random = fastrand::Rng::with_seed(routers as u64);
+    let mut consumers = Vec::from_iter(names.iter().map(|name| Some(connection.consume(name).unwrap())));
+    let (mut publisher, mut keys) = (connection.publisher().unwrap(), Vec::new());
+    // For each queue: the next number, and the first that no consumer has seen.
+    let mut progress = vec![(0, 0); names.len()];
+
+    for round in 0..300 {
+        // Each round's route takes over the id of the one before, while its frames are still in rings.
+        let route = connection.prepare("x", &round.to_string()).unwrap();
+        let numbers = keys.len() as u64..(keys.len() + random.usize(1..1500)) as u64;
+        keys.resize(numbers.end as usize, round.to_string());
+        publish(&mut publisher, &route, numbers, random.usize(1..20));
+        publisher.wait_for_confirms().unwrap();
+
+        for ((name, slot), (next, unseen)) in names.iter().zip(&mut consumers).zip(&mut progress) {
+            let consumer = slot.as_mut().unwrap();
+            expect(consumer, next, random.u64(..=keys.len() as u64 - *next), |number, message| {
+                assert_eq!((message.routing_key(), message.redelivered()), (&*keys[number as usize], number < *unseen));
+            });
+            consumer.ack();
+            assert_eq!(counts(&connection, name).settled, *next);
+            if random.u8(..10) == 0 {
+                *unseen = (*unseen).max(*next + u64::from(consumer.try_recv().unwrap().is_some()));
+                *slot = None;
+                *slot = Some(connection.consume(name).unwrap());
+            }
+        }
+    }
+}
+
+fn stalled_consumers_that_hold_the_whole_pool_harm_no_other(routers: usize) {
+    const ROUND: u64 = 100;
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, names) = fan_out(&daemon, 3);
+    let mut busy = Vec::from_iter(names.iter().map(|name| (connection.consume(name).unwrap(), 0)));
+    let (mut publisher, route) = (connection.publisher().unwrap(), connection.prepare("x", "").unwrap());
+    let mut stalled = Vec::new();
+
+    // Each newcomer is given a little of every stretch of the pool, and reads none of it.
+    for round in 0..200 {
+        let (name, first) = (format!("stalled{round}"), 21 * round * ROUND);
+        connection.declare_queue(&name).unwrap();
+        connection.bind(("x", name.as_str(), "")).unwrap();
+        stalled.push((connection.consume(&name).unwrap(), first));
+        publish(&mut publisher, &route, first..first + ROUND, 16);
+        connection.unbind(("x", name.as_str(), "")).unwrap();
+        publish(&mut publisher, &route, first + ROUND..first + 21 * ROUND, 16);
+        busy.iter_mut().for_each(|(consumer, next)| expect(consumer, next, 21 * ROUND, |_, _| {}));
+    }
+    stalled.iter_mut().for_each(|(consumer, next)| expect(consumer, next, ROUND, |_, _| {}));
+}
