@@ -6,8 +6,8 @@
 
 use super::clients::{Answer, Client};
 use super::fleet::Fleet;
-use crate::queue::{Budget, Queue};
-use crate::router::{ClientId, HandleId, RingSizes, Router, Slot};
+use crate::queue::Queue;
+use crate::router::{ClientId, RingSizes, Router, Slot};
 use crate::settings::Limits;
 use crate::topology::{Change, QueueId, Topology, VhostId};
 use foldhash::{HashMap, HashSet};
@@ -24,15 +24,15 @@ pub struct Broker {
     pub fleet: Fleet,
     pub limits: Limits,
     pub ring_sizes: RingSizes,
-    pub budget: Arc<Budget>,
     pub clients: BTreeMap<ClientId, Client>,
-    /// The consumers of each queue that has any.
-    pub consumers: HashMap<QueueId, HashMap<HandleId, ClientId>>,
+    /// The number of consumers of each queue that has any.
+    pub consumers: HashMap<QueueId, usize>,
     /// The route ids in use, less one.
     pub routes: slab::Slab<()>,
     /// The number of publishers on each router.
     pub publishers: Vec<usize>,
     pub last_id: u64,
+    pub stopping: bool,
 }
 
 impl Broker {
@@ -43,11 +43,11 @@ impl Broker {
             fleet,
             limits,
             ring_sizes: RingSizes::new(&limits),
-            budget: Budget::new(&limits),
             clients: BTreeMap::new(),
             consumers: HashMap::default(),
             routes: slab::Slab::new(),
             last_id: 0,
+            stopping: false,
         };
         broker.propagate();
         broker
@@ -144,7 +144,7 @@ impl Broker {
     }
 
     fn open_queues(&self, queues: &[QueueId]) {
-        let gauges = Vec::from_iter(queues.iter().map(|_| self.budget.gauge()));
+        let gauges = Vec::from_iter(queues.iter().map(|_| self.fleet.budget.gauge()));
         self.fleet.on_each(|index| {
             let slots =
                 Vec::from_iter(queues.iter().zip(gauges.iter().cloned()).map(|(&id, gauge)| match self.home(id) {
@@ -156,14 +156,21 @@ impl Broker {
     }
 
     fn close_queues(&mut self, queues: &[QueueId]) -> u64 {
-        for (consumer, client) in queues.iter().filter_map(|queue| self.consumers.remove(queue)).flatten() {
-            self.clients.get_mut(&client).map(|client| client.consumers.remove(&consumer));
-        }
         let remains = self.fleet.on_each(|_| {
             let queues = queues.to_vec();
             move |router: &mut Router| Vec::from_iter(queues.into_iter().map(|id| router.remove_queue(id)))
         });
-        remains.iter().flatten().map(|(_, backlog)| backlog.count()).sum()
+        let mut dropped = 0;
+        for (outlets, backlog) in remains.into_iter().flatten() {
+            dropped += backlog.count();
+            for outlet in outlets {
+                let client = self.clients.get_mut(&outlet.client).expect("a consumer closes before its client");
+                client.consumers.remove(&outlet.id);
+                client.orphans.insert(outlet.id, outlet);
+            }
+        }
+        queues.iter().for_each(|queue| _ = self.consumers.remove(queue));
+        dropped
     }
 
     fn delete_vhost(&mut self, name: &str) -> Result<(), Refusal> {

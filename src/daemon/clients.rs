@@ -22,6 +22,8 @@ pub struct Client {
     /// Each with its router.
     pub publishers: BTreeMap<HandleId, usize>,
     pub consumers: BTreeMap<HandleId, QueueId>,
+    /// Consumers whose queue was deleted. They may still be reading the pool, so their leases stay.
+    pub orphans: BTreeMap<HandleId, Outlet>,
     routes: HashSet<u32>,
     fence: Fence,
     evicted: Rc<Notify>,
@@ -56,9 +58,10 @@ impl Broker {
         let origin = Origin { vhost: self.topology.vhost_id(vhost)?, client: self.new_id() };
         let descriptors = self.fleet.doorbells().map_err(out_of_resources)?;
         let membarrier = membarrier && self.fleet.fence == Fence::Asymmetric;
-        let (publishers, consumers, routes) = Default::default();
+        let (publishers, consumers, orphans, routes) = Default::default();
         let fence = Fence::asymmetric_if(membarrier);
-        let client = Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, routes, fence, evicted };
+        let client =
+            Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, orphans, routes, fence, evicted };
         self.clients.insert(origin.client, client);
         let reply = Reply::Opened {
             max_message_bytes: self.limits.max_message_bytes as u64,
@@ -70,6 +73,10 @@ impl Broker {
 
     /// Routes what the client had committed, and requeues what it had not settled.
     pub fn disconnect(&mut self, id: ClientId) {
+        if self.stopping {
+            // The client is still there, and nothing that it may be reading must be reused.
+            return;
+        }
         self.flush(id);
         let client = &self.clients[&id];
         let routes = Vec::from_iter(client.routes.iter().copied());
@@ -100,7 +107,7 @@ impl Broker {
         let (reader, ingress) = self.ring_sizes.ingress().map_err(out_of_resources)?;
         let (writer, returned) = self.ring_sizes.returns().map_err(out_of_resources)?;
         let (id, Client { origin, fence, .. }) = (self.new_id(), &self.clients[&client]);
-        let mut returns = Queue::new(self.budget.gauge());
+        let mut returns = Queue::new(self.fleet.budget.gauge());
         returns.attach(Outlet::new(writer, *fence, client, id));
         let inlet = Box::new(Inlet::new(reader, returns, *origin, *fence, id));
 
@@ -130,18 +137,19 @@ impl Broker {
         let pool = self.fleet.pool(router).map_err(out_of_resources)?;
         let outlet = Outlet::new(writer, fence, client, id);
         self.fleet.on(router, move |router| router.add_consumer(queue, outlet));
-        self.consumers.entry(queue).or_default().insert(id, client);
+        *self.consumers.entry(queue).or_default() += 1;
         self.client(client).consumers.insert(id, queue);
         let reply = Reply::Consumer { id, router: router as u32, lap_bytes: MIN_LAP_BYTES as u64 };
         Ok(Answer { reply, descriptors: descriptors.into_iter().chain([pool]).collect() })
     }
 
     pub fn close_consumer(&mut self, client: ClientId, id: HandleId, unseen_from: Option<u64>) {
+        self.client(client).orphans.remove(&id);
         let Some(queue) = self.client(client).consumers.remove(&id) else { return };
         self.fleet.on(self.home(queue), move |router| router.remove_consumer(queue, id, unseen_from));
         let consumers = self.consumers.entry(queue).or_default();
-        consumers.remove(&id);
-        if consumers.is_empty() {
+        *consumers -= 1;
+        if *consumers == 0 {
             self.consumers.remove(&queue);
             if self.topology.queue(queue).is_some_and(|queue| queue.auto_delete) {
                 self.remove_queue(queue);
@@ -178,7 +186,11 @@ impl Broker {
     }
 
     fn check_ring_count(&self) -> Result<(), Limit> {
-        let rings: usize = self.clients.values().map(|client| client.publishers.len() + client.consumers.len()).sum();
+        let rings: usize = self
+            .clients
+            .values()
+            .map(|client| client.publishers.len() + client.consumers.len() + client.orphans.len())
+            .sum();
         Limit::check("the number of publishers and consumers", rings + 1, self.limits.max_rings, "--max-rings")
     }
 

@@ -2,6 +2,7 @@
 
 use super::StartError;
 use super::cores::{self, Seat};
+use crate::queue::Budget;
 use crate::router::{Doorbell, Fault, Mailbox, Porch, Router};
 use crate::settings::Settings;
 use crossbeam::queue::ArrayQueue;
@@ -24,6 +25,7 @@ struct Member {
 pub struct Fleet {
     members: Vec<Member>,
     pub fence: Fence,
+    pub budget: Arc<Budget>,
 }
 
 /// The result of a job that a router may not have finished.
@@ -46,8 +48,8 @@ impl Fleet {
         let porches = io::Result::<Vec<_>>::from_iter(seats.iter().map(|_| Porch::new().map(Arc::new)))?;
         let mailboxes = porches.iter().map(|porch| Ok(Arc::new(Mailbox::new(Doorbell::new(porch)?))));
         let mailboxes = io::Result::<Vec<_>>::from_iter(mailboxes)?;
-        let mut fleet = Fleet { members: Vec::new(), fence: Fence::available() };
-        let routers = Router::fleet(&mailboxes, &settings.limits, fleet.fence, faults)?;
+        let mut fleet = Fleet { members: Vec::new(), fence: Fence::available(), budget: Budget::new(&settings.limits) };
+        let routers = Router::fleet(&mailboxes, &settings.limits, &fleet.budget, fleet.fence, faults)?;
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let (core, wait, own_porch) = (seat.as_ref().map(|seat| seat.core), settings.wait, porch.clone());
             let thread = thread::Builder::new().name(format!("router-{}", fleet.len())).spawn(move || {

@@ -89,7 +89,9 @@ impl Daemon {
                 () = shutdown => {}
             }
         };
-        tokio::task::LocalSet::new().run_until(run).await;
+        let connections = tokio::task::LocalSet::new();
+        connections.run_until(run).await;
+        broker.borrow_mut().stopping = true;
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 
 use crate::settings::Limits;
 use crossbeam::utils::CachePadded;
+use ringway_ipc::Limit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -11,10 +12,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// whole budget cannot stop its own worker from publishing onward.
 const ALWAYS_ALLOWED_BYTES: usize = 64 << 10;
 
+/// Room for the ordinary overshoot of blocked publishers, however small the budget is.
+const CEILING_SLACK_BYTES: usize = 64 << 20;
+
 /// The memory of all backlogs, and its limits.
 pub struct Budget {
     used_bytes: CachePadded<AtomicUsize>,
     max_bytes: usize,
+    ceiling_bytes: usize,
     max_queue_bytes: usize,
 }
 
@@ -22,7 +27,22 @@ impl Budget {
     /// With nothing used.
     pub fn new(limits: &Limits) -> Arc<Budget> {
         let Limits { max_backlog_bytes: max_bytes, max_queue_bytes, .. } = *limits;
-        Arc::new(Budget { used_bytes: CachePadded::default(), max_bytes, max_queue_bytes })
+        let ceiling_bytes = max_bytes.saturating_mul(2).saturating_add(CEILING_SLACK_BYTES);
+        Arc::new(Budget { used_bytes: CachePadded::default(), max_bytes, ceiling_bytes, max_queue_bytes })
+    }
+
+    /// Checks that copying `bytes` to each of `queues` is safe.
+    ///
+    /// Holding publishers back cannot stop a stream of new ones, nor one message that fans out to
+    /// more memory than there is. So past twice the budget, messages that would add much to it or go
+    /// to a full queue are sent back.
+    #[inline(always)]
+    pub fn admit(&self, bytes: usize, queues: usize, any_is_full: impl FnOnce() -> bool) -> Result<(), Limit> {
+        let (needed, ceiling) = (self.used_bytes.load(Relaxed) + bytes * queues, self.ceiling_bytes);
+        if needed <= ceiling || (queues == 1 || bytes <= ALWAYS_ALLOWED_BYTES) && !any_is_full() {
+            return Ok(());
+        }
+        Limit::check("the memory of all backlogs with this message", needed, ceiling, "--max-backlog-bytes")
     }
 
     /// A gauge for a new queue.

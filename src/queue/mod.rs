@@ -140,6 +140,12 @@ impl<O: Outlet> Queue<O> {
         std::mem::take(&mut self.backlog)
     }
 
+    /// Ends the queue, and returns its consumers and its backlog.
+    pub fn dissolve(mut self) -> (Vec<O>, Backlog) {
+        let backlog = self.purge();
+        (self.outlets, backlog)
+    }
+
     /// The counts, as of now.
     pub fn counts(&mut self, context: &O::Context) -> QueueCounts {
         let (taken, settled) = (self.outlets.iter_mut().map(|outlet| outlet.taken_and_settled(context)))

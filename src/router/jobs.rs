@@ -79,13 +79,12 @@ impl Router {
         self.switch.queues.replace(id, slot);
     }
 
-    /// Tells the queue's consumers, and returns what is left of it.
-    pub fn remove_queue(&mut self, id: QueueId) -> (Slot, Backlog) {
-        let backlog = self.switch.queues.with(id, |queue, context| {
-            queue.outlets().iter_mut().for_each(|outlet| outlet.close(notice::QUEUE_DELETED, context));
-            queue.purge()
-        });
-        (self.switch.queues.replace(id, Slot::Vacant), backlog.unwrap_or_default())
+    /// Tells the queue's consumers, and returns them and its backlog.
+    pub fn remove_queue(&mut self, id: QueueId) -> (Vec<Outlet>, Backlog) {
+        let Slot::Here(resident) = self.switch.queues.replace(id, Slot::Vacant) else { return Default::default() };
+        let (mut outlets, backlog) = resident.queue.dissolve();
+        outlets.iter_mut().for_each(|outlet| outlet.close(notice::QUEUE_DELETED, &mut self.switch.queues.context));
+        (outlets, backlog)
     }
 
     pub fn purge(&mut self, id: QueueId) -> Backlog {

@@ -27,6 +27,7 @@ pub use outlet::Outlet;
 pub use queues::Slot;
 pub use rings::{INGRESS_LAP_BYTES, RingSizes};
 
+use crate::queue::Budget;
 use crate::routing::Tables;
 use crate::settings::Limits;
 use link::LinkIn;
@@ -80,6 +81,7 @@ impl Router {
     pub fn fleet(
         mailboxes: &[Arc<Mailbox>],
         limits: &Limits,
+        budget: &Arc<Budget>,
         fence: Fence,
         faults: &UnboundedSender<Fault>,
     ) -> std::io::Result<Vec<(Router, OwnedFd)>> {
@@ -96,8 +98,11 @@ impl Router {
         let routers = mailboxes.iter().zip(incoming).zip(outgoing).map(|((mailbox, links), outgoing)| {
             let laps = laps::Laps::new(limits.max_ring_bytes / mailboxes.len());
             let (pool, descriptor) = pool::Pool::new()?;
-            let queues =
-                queues::Queues::new(outgoing, outlet::Context { laps, pool, congested: false, faults: Vec::new() });
+            let queues = queues::Queues::new(
+                outgoing,
+                budget.clone(),
+                outlet::Context { laps, pool, congested: false, faults: Vec::new() },
+            );
             let router = Router {
                 inlets: Vec::new(),
                 hot: 0,

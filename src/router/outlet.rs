@@ -56,6 +56,7 @@ pub struct Outlet {
     passed: Checkpoint,
     ahead: VecDeque<Checkpoint>,
     lap: Lap,
+    has_wrapped: bool,
     has_lagged: bool,
     corrupt: bool,
     pub client: ClientId,
@@ -75,6 +76,7 @@ impl Outlet {
             leases: VecDeque::new(),
             ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
             lap: Lap::default(),
+            has_wrapped: false,
             has_lagged: false,
             corrupt: false,
             client,
@@ -219,9 +221,12 @@ impl Outlet {
         if self.writer.position() != position {
             // It wrapped, which commits.
             self.wake();
+            self.has_wrapped = true;
         }
         let lagging = self.ahead.len() > CHECKPOINTS_PER_LAP / 2;
-        if has_room && self.has_lagged || !has_room && !self.has_lagged {
+        // A slow worker that has only just come is not handed a whole backlog that others could share.
+        let starts_to_lag = !has_room && !self.has_lagged && self.has_wrapped;
+        if starts_to_lag || has_room && self.has_lagged {
             self.has_lagged = true;
             self.writer.set_lap_bytes(context.laps.share(&mut self.lap, stride));
         }

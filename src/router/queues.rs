@@ -4,8 +4,9 @@ use super::BATCH_BYTES;
 use super::link::LinkOut;
 use super::outlet::{Context, Outlet};
 use super::pool::Pool;
-use crate::queue::{Gauge, Parcel, Queue};
+use crate::queue::{Budget, Gauge, Parcel, Queue};
 use crate::topology::QueueId;
+use ringway_ipc::Limit;
 use ringway_ipc::shm::frame::{Header, Run};
 use ringway_ipc::shm::memory::Span;
 use std::sync::Arc;
@@ -47,6 +48,7 @@ pub type Obstacle = (QueueId, Arc<Gauge>);
 
 pub struct Queues {
     slots: Vec<Slot>,
+    budget: Arc<Budget>,
     /// Those that have been offered messages since the last commit.
     touched: Vec<QueueId>,
     /// Those that have both a backlog and consumers.
@@ -64,10 +66,11 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(links: Vec<Option<LinkOut>>, context: Context) -> Queues {
+    pub fn new(links: Vec<Option<LinkOut>>, budget: Arc<Budget>, context: Context) -> Queues {
         let (touched, waiting, obstacles) = Default::default();
         Queues {
             slots: Vec::new(),
+            budget,
             touched,
             waiting,
             next_waiting: 0,
@@ -98,6 +101,17 @@ impl Queues {
         Some(outcome)
     }
 
+    /// Fails if the daemon cannot afford to give `bytes` to each of `targets`.
+    #[inline(always)]
+    pub fn admit(&self, bytes: usize, targets: &[QueueId]) -> Result<(), Limit> {
+        let is_full = |id: &QueueId| match self.slots.get(id.0 as usize) {
+            Some(Slot::Here(resident)) => resident.queue.gauge().is_full(),
+            Some(Slot::Elsewhere { gauge, .. }) => gauge.is_full(),
+            _ => false,
+        };
+        self.budget.admit(bytes, targets.len(), || targets.iter().any(is_full))
+    }
+
     /// Gives `parcel` to all of `targets`, or to none if a link that it needs has no room.
     #[inline(always)]
     pub fn deliver(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) -> bool {
@@ -108,7 +122,7 @@ impl Queues {
         true
     }
 
-    /// [`Queues::deliver`] for one message without a route id. Its usual way calls nothing, so that
+    /// [`Queues::admit`] and [`Queues::deliver`] for one message without a route id. Its usual way calls nothing, so that
     /// the caller's loop keeps its state in registers.
     #[inline(always)]
     pub fn deliver_one(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
@@ -125,7 +139,8 @@ impl Queues {
 
     #[inline(never)]
     fn deliver_out_of_line(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
-        self.deliver(Parcel::new(Run { header, metadata, bodies: body, count: 1 }, None), targets)
+        self.admit(header.stride(), targets).is_ok()
+            && self.deliver(Parcel::new(Run { header, metadata, bodies: body, count: 1 }, None), targets)
     }
 
     /// Gives `parcel` to those of `targets` that live on this router.

@@ -23,9 +23,11 @@ pub struct RingSizes {
 
 impl RingSizes {
     pub fn new(limits: &Limits) -> RingSizes {
-        let capacity = limits.max_message_bytes.max(MAX_LAP_BYTES) + MAX_METADATA_BYTES + SLACK_BYTES;
-        let link_capacity = capacity + limits.max_queues * size_of::<u32>();
-        RingSizes { capacity: capacity.next_multiple_of(4096), link_capacity: link_capacity.next_multiple_of(4096) }
+        let largest_frame = limits.max_message_bytes + MAX_METADATA_BYTES + SLACK_BYTES;
+        // A large frame may start anywhere before its own size.
+        let capacity_for = |frame: usize| (2 * frame).max(MAX_LAP_BYTES + SLACK_BYTES).next_multiple_of(4096);
+        let all_targets = limits.max_queues * size_of::<u32>();
+        RingSizes { capacity: capacity_for(largest_frame), link_capacity: capacity_for(largest_frame + all_targets) }
     }
 
     /// A ring that a client writes, and the descriptors to give it.

@@ -171,6 +171,12 @@ impl Switch {
             }
         };
         let parcel = Parcel::new(run, route);
+        let resolution = resolution.and_then(|resolution| {
+            self.queues
+                .admit(run.bytes(), resolution.queues)
+                .map(|()| resolution)
+                .map_err(|limit| Box::new(limit.into()))
+        });
         let delivered = match resolution {
             Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(parcel, queues),
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),

@@ -1,11 +1,15 @@
 //! Runs that reach several queues through the router's pool.
 
-use crate::common::{Daemon, PATIENCE, counts};
-use ringway_ipc::{Connection, Consumer, ExchangeType, Publisher, Route};
+use crate::common::{Daemon, PATIENCE, assert_mentions, counts, drain};
+use ringway_ipc::{Connection, Consumer, Error, ExchangeType, Publisher, Route};
 
 with_one_and_three_routers!(
     consumers_that_come_and_go_in_the_middle_of_runs_lose_and_repeat_nothing,
     stalled_consumers_that_hold_the_whole_pool_harm_no_other,
+    a_consumer_can_finish_its_ring_after_its_queue_is_deleted,
+    memory_that_back_pressure_cannot_bound_has_a_ceiling,
+    routes_that_are_dropped_inside_a_batch_keep_their_meaning,
+    a_message_larger_than_a_lap_finds_room_in_an_empty_ring,
 );
 
 fn fan_out(daemon: &Daemon, queues: usize) -> (Connection, Vec<String>) {
@@ -92,4 +96,57 @@ fn stalled_consumers_that_hold_the_whole_pool_harm_no_other(routers: usize) {
         busy.iter_mut().for_each(|(consumer, next)| expect(consumer, next, 21 * ROUND, |_, _| {}));
     }
     stalled.iter_mut().for_each(|(consumer, next)| expect(consumer, next, ROUND, |_, _| {}));
+}
+
+fn a_consumer_can_finish_its_ring_after_its_queue_is_deleted(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, names) = fan_out(&daemon, 9);
+    let mut consumers = Vec::from_iter(names.iter().map(|name| (connection.consume(name).unwrap(), 0)));
+    let (mut publisher, route) = (connection.publisher().unwrap(), connection.prepare("x", "").unwrap());
+    let (mut orphan, _) = consumers.remove(0);
+    publish(&mut publisher, &route, 0..100, 16);
+    connection.delete_queue(&names[0]).unwrap();
+    for round in 1..200 {
+        publish(&mut publisher, &route, round * 100..round * 100 + 100, 16);
+        consumers.iter_mut().for_each(|(consumer, next)| expect(consumer, next, 100, |_, _| {}));
+    }
+    expect(&mut orphan, &mut 0, 100, |_, _| {});
+    assert!(matches!(orphan.try_recv(), Err(Error::QueueDeleted(_))));
+}
+
+fn memory_that_back_pressure_cannot_bound_has_a_ceiling(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &["--max-backlog-bytes", "1MiB"]);
+    let (connection, names) = fan_out(&daemon, 20);
+    let body = vec![7; 8 << 20];
+    let mut publisher = connection.publisher().unwrap();
+    publisher.publish(("x", ""), &body).unwrap();
+    let Err(Error::Rejected(returned)) = publisher.wait_for_confirms() else { panic!("160 MiB were accepted") };
+    assert_mentions(&returned.reason, &["--max-backlog-bytes"]);
+    assert!(returned.body == body);
+
+    // Each new publisher has an empty ring, so none of them is ever held back.
+    (0..20).for_each(|_| connection.publisher().unwrap().publish(("", &names[0]), &body).unwrap());
+    assert!((8..=9).contains(&counts(&connection, &names[0]).ready));
+    publisher.publish(("", &names[1]), "another queue still takes messages").unwrap();
+    publisher.wait_for_confirms().unwrap();
+}
+
+fn routes_that_are_dropped_inside_a_batch_keep_their_meaning(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, names) = fan_out(&daemon, 1);
+    let (mut publisher, keys) = (connection.publisher().unwrap(), ["a", "b", "c", "d"]);
+    let mut batch = publisher.batch();
+    keys.iter().for_each(|key| batch.publish(&connection.prepare("x", key).unwrap(), "").unwrap());
+    batch.commit();
+    assert_eq!(drain(&connection, &names[0], |message| message.routing_key().to_owned()), keys);
+}
+
+fn a_message_larger_than_a_lap_finds_room_in_an_empty_ring(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, _) = fan_out(&daemon, 3);
+    let mut publisher = connection.publisher().unwrap();
+    for len in [10 << 10, 60 << 10, 100, 3 << 20, 3 << 20, 3 << 20, 10, 16 << 20, 5, 16 << 20] {
+        publisher.try_publish(("x", ""), vec![0; len]).unwrap();
+        publisher.wait_for_confirms().unwrap();
+    }
 }

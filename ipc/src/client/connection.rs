@@ -110,7 +110,7 @@ impl Connection {
     pub fn prepare(&self, exchange: &str, routing_key: &str) -> Result<Route> {
         let dropped = std::mem::take(&mut *self.session.dropped_routes());
         let request = Request::PrepareRoute { exchange: exchange.into(), key: routing_key.into(), dropped };
-        Ok(Route { id: call!(self, request => Route)?, session: self.session.clone() })
+        Ok(Route::new(call!(self, request => Route)?, &self.session))
     }
 
     /// Creates an exchange, or checks that it exists with these settings.

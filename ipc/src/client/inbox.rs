@@ -1,7 +1,8 @@
 //! The client's end of a ring that a router writes.
 //!
 //! This is where bytes in a ring become slices. That is sound because the router is the only party
-//! that can write the ring, and it leaves a frame alone until the frame is released. Releasing
+//! that can write the ring, and it leaves a frame alone until the frame is released, in the pool too,
+//! and also once the queue is deleted. Releasing
 //! takes `&mut Inbox`, and a [`Message`] borrows the inbox, so no slice outlives its frame.
 
 #![allow(unsafe_code)]
@@ -11,7 +12,7 @@ use super::session::Session;
 use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, kind};
 use crate::shm::memory::{Access, Region, SignalsPage};
-use crate::shm::ring::{Corrupt, Frame, Reader, Writer};
+use crate::shm::ring::{Corrupt, Reader, Writer, header_in};
 use crate::shm::signals::{Fence, Signals};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -22,7 +23,8 @@ fn map(descriptors: &mut impl Iterator<Item = OwnedFd>, access: Access) -> Resul
     let (Some(frames), Some(signals)) = (descriptors.next(), descriptors.next()) else {
         return Err(Error::Protocol("a ring's descriptors are missing".into()));
     };
-    // SAFETY: The daemon made this ring for this one handle, and never writes an ingress ring's frames.
+    // SAFETY: The daemon made this ring for this one handle, and writes an ingress ring only where
+    // it has not yet released it, which the writer never lends.
     let frames = unsafe { Region::open(frames, access) }?;
     if frames.size() < HEADER_BYTES {
         return Err(Error::Protocol("a ring is too small".into()));
@@ -120,7 +122,11 @@ impl Inbox {
                 found => return Ok(found),
             }
         }
-        Ok(self.pool.as_ref().map(|pool| Frame::at(pool, self.pooled.start).header))
+        let header = self.pool.as_ref().map(|pool| header_in(pool, self.pooled.start)).unwrap_or_default();
+        if !header.is_consistent() || header.stride() > self.pooled.len() {
+            return Err(Corrupt("a frame in the pool does not fit its run").into());
+        }
+        Ok(Some(header))
     }
 
     #[inline(never)]

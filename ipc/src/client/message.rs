@@ -7,7 +7,12 @@ use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
+use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Deserialize, Serialize};
+use std::num::NonZeroUsize;
+
+/// Validation recurses, so without a limit a publisher could overflow its consumer's stack.
+const MAX_ARCHIVE_DEPTH: usize = 256;
 
 /// The encoded exchange and key of each route id that a ring has defined.
 pub(super) type RouteNames = HashMap<u32, Box<[u8]>>;
@@ -34,12 +39,14 @@ impl<'a> Message<'a> {
         self.body
     }
 
-    /// The body as an rkyv archive of `T`, validated and read in place.
+    /// The body as an rkyv archive of `T`, validated and read in place. It may nest 256 pointers deep.
     pub fn archived<T: Archive>(&self) -> Result<&'a T::Archived>
     where
         T::Archived: for<'v> CheckBytes<HighValidator<'v, BoxedError>>,
     {
-        rkyv::access(self.body).map_err(Error::Payload)
+        let archive = ArchiveValidator::with_max_depth(self.body, NonZeroUsize::new(MAX_ARCHIVE_DEPTH));
+        let mut validator = Validator::new(archive, SharedValidator::new());
+        rkyv::api::access_with_context(self.body, &mut validator).map_err(Error::Payload)
     }
 
     /// The exchange that it was published to.

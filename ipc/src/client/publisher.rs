@@ -1,6 +1,6 @@
 //! Publishing.
 
-use super::envelope::{Address, Envelope, PropertySource};
+use super::envelope::{Address, Envelope, PropertySource, Route};
 use super::inbox::{self, Inbox};
 use super::message::Returned;
 use super::returns::Returns;
@@ -31,7 +31,9 @@ const MAX_KNOWN_EXCHANGES: usize = 4096;
 
 /// Writes messages into a ring of its own. They reach each queue in the order published.
 ///
-/// Once a publishing call returns, the message is routed even if this process dies the next instant.
+/// Once a message is committed, it is routed even if this process dies the next instant. Only
+/// [`Publisher::wait_for_confirms`] tells that the daemon was there to take it and accepted it.
+///
 /// A call blocks only while the ring is full, which happens when a queue that it feeds is full.
 pub struct Publisher {
     writer: Writer,
@@ -43,6 +45,9 @@ pub struct Publisher {
     /// An exchange that existed when it was last used, and all others like it.
     last_exchange: String,
     known_exchanges: HashSet<String>,
+    /// The routes of a batch's uncommitted frames, whose ids must not be reused yet, and the last one's id.
+    batch_routes: Vec<Route>,
+    last_batch_route: u32,
     encoded_properties: Vec<u8>,
     archive: AlignedVec,
     returns: Returns,
@@ -69,6 +74,8 @@ impl Publisher {
             fence: session.fence,
             last_exchange: String::new(),
             known_exchanges: HashSet::default(),
+            batch_routes: Vec::new(),
+            last_batch_route: 0,
             encoded_properties: Vec::new(),
             archive: AlignedVec::new(),
             returns: Returns::new(returns),
@@ -93,13 +100,13 @@ impl Publisher {
     /// The first use of an exchange asks the daemon whether it exists.
     #[inline(always)]
     pub fn publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
-        self.claim(to, body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+        self.claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
     }
 
     /// Like [`Publisher::publish`], but fails with [`Error::Full`] where that would block.
     #[inline(always)]
     pub fn try_publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
-        self.try_claim(to, body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+        self.try_claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
     }
 
     /// Publishes `value` as an rkyv archive, which consumers read in place with
@@ -117,13 +124,13 @@ impl Publisher {
 
     /// Reserves `len` bytes in the ring, to write a body in place and then [`Claim::commit`].
     #[inline(always)]
-    pub fn claim<'a>(&mut self, to: impl Into<Envelope<'a>>, len: usize) -> Result<Claim<'_>> {
+    pub fn claim<'a, 'e: 'a>(&'a mut self, to: impl Into<Envelope<'e>>, len: usize) -> Result<Claim<'a>> {
         self.reserve(to.into(), len, true)
     }
 
     /// Like [`Publisher::claim`], but fails with [`Error::Full`] where that would block.
     #[inline(always)]
-    pub fn try_claim<'a>(&mut self, to: impl Into<Envelope<'a>>, len: usize) -> Result<Claim<'_>> {
+    pub fn try_claim<'a, 'e: 'a>(&'a mut self, to: impl Into<Envelope<'e>>, len: usize) -> Result<Claim<'a>> {
         self.reserve(to.into(), len, false)
     }
 
@@ -153,10 +160,11 @@ impl Publisher {
         let mut deadline = Deadline::after(self.timeout);
         loop {
             let progress = Progress::of(self);
-            self.read_notices()?;
+            let noticed = self.read_notices();
             if progress.confirmed == self.published && self.returns.collected >= self.returned() {
                 return self.check_rejected();
             }
+            noticed?;
             self.wait_for(progress, &mut deadline)?;
         }
     }
@@ -178,7 +186,13 @@ impl Publisher {
             }
         };
         let (route, names_len) = match envelope.address {
-            Address::Prepared(route) if Arc::ptr_eq(&route.session, &self.session) => (route.id, 0),
+            Address::Prepared(route) if Arc::ptr_eq(&route.session, &self.session) => {
+                if self.batching && route.id != self.last_batch_route {
+                    self.last_batch_route = route.id;
+                    self.batch_routes.push(route.clone());
+                }
+                (route.id, 0)
+            }
             Address::Prepared(_) => return Err(Error::ForeignRoute),
             Address::Named { exchange, key } => {
                 Limit::check_key(key)?;
@@ -235,7 +249,7 @@ impl Publisher {
             }
             let has_room = self.writer.make_room(bytes, progress.released?);
             // What a batch holds back may be what fills the ring.
-            self.writer.commit();
+            self.commit_batch();
             self.wake_router();
             if has_room {
                 return Ok(());
@@ -253,8 +267,17 @@ impl Publisher {
 
     #[inline(always)]
     fn hand_over(&mut self) {
-        self.writer.commit();
+        self.commit_batch();
         self.after_commit();
+    }
+
+    #[inline(always)]
+    fn commit_batch(&mut self) {
+        self.writer.commit();
+        // The last route stays, as it may be that of a frame that is being claimed.
+        if let committed @ 1.. = self.batch_routes.len().saturating_sub(1) {
+            self.batch_routes.drain(..committed);
+        }
     }
 
     #[inline(always)]

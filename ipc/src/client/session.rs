@@ -22,8 +22,8 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Session {
     socket: UnixStream,
-    /// Held from a request to its reply.
-    turn: Mutex<()>,
+    /// Held from a request to its reply. Set once the two may be out of step.
+    broken: Mutex<bool>,
     /// An eventfd for each router.
     doorbells: Vec<OwnedFd>,
     /// The pool of each router that a consumer has been opened on.
@@ -41,7 +41,7 @@ impl Session {
         let path = options.socket.clone().unwrap_or_else(control::default_socket);
         let mut session = Session {
             socket: greet(&path)?,
-            turn: Mutex::default(),
+            broken: Mutex::default(),
             doorbells: Vec::new(),
             pools: Mutex::default(),
             dropped_routes: Mutex::default(),
@@ -74,12 +74,11 @@ impl Session {
         self.check_request_size(request.len())?;
         let mut descriptors = Vec::new();
         let (reply, complete) = {
-            let _turn = lock(&self.turn);
-            self.exchange(&request, &mut descriptors).map_err(|_| {
-                // Requests and replies may be out of step, so nothing more can be asked.
-                let _ = self.socket.shutdown(std::net::Shutdown::Both);
-                Error::Disconnected
-            })?
+            // The socket stays open even so: its closing tells the daemon that no ring is being read.
+            let mut broken = lock(&self.broken);
+            let exchanged = (!*broken).then(|| self.exchange(&request, &mut descriptors).ok()).flatten();
+            *broken = exchanged.is_none();
+            exchanged.ok_or(Error::Disconnected)?
         };
         match control::decode(&reply)? {
             Reply::Refused(refusal) => Err(refusal.into()),

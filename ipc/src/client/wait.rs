@@ -4,7 +4,7 @@ use super::session::Session;
 use crate::error::Result;
 use crate::shm::backoff::{Backoff, Snooze};
 use crate::shm::os;
-use crate::shm::signals::{self, SleepFlag, Sleeper};
+use crate::shm::signals::{self, Fence, SleepFlag, Sleeper};
 use std::time::{Duration, Instant};
 
 /// How often a waiting client looks whether the daemon is still there.
@@ -42,14 +42,13 @@ impl Deadline {
 /// One handle's way of waiting.
 pub struct Waiter {
     pub backoff: Backoff,
-    fence: signals::Fence,
     /// In coarse milliseconds.
     liveness_due: u64,
 }
 
 impl Waiter {
     pub fn new(session: &Session) -> Waiter {
-        Waiter { backoff: Backoff::new(session.wait), fence: session.fence, liveness_due: 0 }
+        Waiter { backoff: Backoff::new(session.wait), liveness_due: 0 }
     }
 
     /// Whether it is time to look at the socket again.
@@ -75,7 +74,8 @@ impl Waiter {
                 Snooze::Poll => continue,
                 Snooze::PollAt(now) => now,
                 Snooze::Sleep => {
-                    signals::sleep(&mut Asleep { condition, deadline }, self.fence, LIVENESS_INTERVAL);
+                    // Whatever each connection agreed on, the best that this process can do covers it.
+                    signals::sleep(&mut Asleep { condition, deadline }, Fence::available(), LIVENESS_INTERVAL);
                     Instant::now()
                 }
             };

@@ -2,6 +2,7 @@
 
 use rustix::thread::{self, MembarrierCommand, futex};
 use rustix::time::{ClockId, Timespec, clock_gettime};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -20,7 +21,8 @@ pub fn heavy_barrier() -> bool {
 
 /// Subjects this process to others' [`heavy_barrier`]. Returns whether the kernel allows it.
 pub fn register_for_barriers() -> bool {
-    thread::membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| thread::membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok())
 }
 
 /// Sleeps while `word` holds `expected`, for at most `timeout`. May return early.

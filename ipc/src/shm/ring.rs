@@ -125,7 +125,11 @@ impl Writer {
         let unreleased = self.position().wrapping_sub(released) as usize;
         // Where the reader's oldest frame begins, if that lies ahead of the writer.
         let mut obstacle = (unreleased > self.offset).then(|| capacity - (unreleased - self.offset));
-        if self.offset > 0 && self.offset + bytes > self.lap_bytes {
+        // A frame that is larger than all before it would have to wait at offset 0 until the reader
+        // had passed the wrap itself. It overruns the lap instead.
+        let needed = bytes + HEADER_BYTES;
+        let overruns = self.offset < needed && self.offset + needed <= capacity;
+        if self.offset > 0 && self.offset + bytes > self.lap_bytes && !overruns {
             // Wrapping zeroes the mark at offset 0, so the reader must be past this lap's first frame.
             if unreleased >= self.offset {
                 self.limit = self.offset;
@@ -138,7 +142,7 @@ impl Writer {
             self.commit();
         }
         let free_end = obstacle.unwrap_or(capacity).saturating_sub(HEADER_BYTES);
-        self.limit = free_end.min(self.lap_bytes.max(bytes)).max(self.offset);
+        self.limit = free_end.min(self.lap_bytes.max(self.offset + bytes)).max(self.offset);
         self.room() >= bytes
     }
 
@@ -300,6 +304,12 @@ fn write_header(region: &mut Region, offset: usize, header: Header) {
     region.store(offset + 8, header.detail, Relaxed);
 }
 
+/// The header at `offset`, which is already known to be visible.
+#[inline(always)]
+pub fn header_in(region: &Region, offset: usize) -> Header {
+    Header { mark: region.load(offset), detail: region.load(offset + 8) }
+}
+
 /// A frame in a ring, whose header has been checked against the ring's bounds.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
@@ -313,7 +323,7 @@ impl<'a> Frame<'a> {
     /// The frame at `offset`, which this process or a trusted one wrote.
     #[inline(always)]
     pub fn at(region: &'a Region, offset: usize) -> Frame<'a> {
-        let header = Header { mark: region.load(offset), detail: region.load(offset + 8) };
+        let header = header_in(region, offset);
         Frame { header, bytes: region.span(offset, header.stride()) }
     }
 
