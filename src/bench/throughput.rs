@@ -23,6 +23,10 @@ pub struct Load {
 /// Picks each message's envelope and sequence word.
 trait Source {
     fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()>;
+    fn send_batch(&mut self, publisher: &mut Publisher, size: usize, count: usize) -> ringway_ipc::Result<()> {
+        let mut batch = publisher.batch();
+        (0..count).try_for_each(|_| self.send(&mut batch, size))
+    }
     /// Sends a message with `flag` to every group of queues.
     fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()>;
 }
@@ -49,6 +53,14 @@ impl Source for OneRoute {
     #[inline(always)]
     fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
         self.send_flag(publisher, size, 0)
+    }
+
+    #[inline(always)]
+    fn send_batch(&mut self, publisher: &mut Publisher, size: usize, count: usize) -> ringway_ipc::Result<()> {
+        publisher.publish_many(&self.route, size, count, |body| {
+            self.sent += 1;
+            payload::fill(body, self.sent);
+        })
     }
 
     #[inline(always)]
@@ -122,10 +134,7 @@ impl Load {
                     continue;
                 }
                 for _ in 0..between_clock_reads {
-                    let mut batching = publisher.batch();
-                    for _ in 0..batch {
-                        source.send(&mut batching, size)?;
-                    }
+                    source.send_batch(publisher, size, batch)?;
                 }
             }
             source.send_flag(publisher, size, flag)?;

@@ -1,7 +1,7 @@
 //! Messages that wait in memory.
 //!
 //! A run stays a run, so it goes in and comes out in one copy. Each is stored as its header, its
-//! count, the place of its route in the segment's list, its metadata and its bodies. The backlog
+//! count and step, the place of its route in the segment's list, its metadata and its bodies. The backlog
 //! holds on to the routes, so it outlives the connections that prepared them.
 
 use super::{Parcel, RouteName};
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 /// Segments double from the size of the first run up to this, so a short backlog stays small.
 const SEGMENT_BYTES: usize = 128 << 10;
-const PREFIX_BYTES: usize = HEADER_BYTES + 2 * size_of::<u32>();
+const PREFIX_BYTES: usize = HEADER_BYTES + 3 * size_of::<u32>();
 
 struct Segment {
     runs: Vec<u8>,
@@ -27,12 +27,12 @@ impl Segment {
     fn first(&self) -> (Parcel<'_>, usize) {
         let (prefix, rest) = self.runs[self.start..].split_at(PREFIX_BYTES);
         let header = Header::from_bytes(prefix.as_chunks().0[0]);
-        let [count, route] =
-            [0, 1].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
+        let [count, step, route] =
+            [0, 1, 2].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
         let (metadata, rest) = rest.split_at(header.metadata_len());
-        let bodies = &rest[..(count - 1) * header.stride() + header.body_len()];
+        let bodies = &rest[..(count - 1) * step + header.body_len()];
         let route = if header.route() == 0 { None } else { self.routes.get(route) };
-        let run = Run { header, metadata, bodies: bodies.into(), count };
+        let run = Run { header, metadata, bodies: bodies.into(), step, count };
         (Parcel::new(run, route), PREFIX_BYTES + metadata.len() + bodies.len())
     }
 
@@ -79,6 +79,7 @@ impl Backlog {
         }
         runs.extend_from_slice(&run.header.to_bytes());
         runs.extend_from_slice(&(run.count as u32).to_ne_bytes());
+        runs.extend_from_slice(&(run.step as u32).to_ne_bytes());
         runs.extend_from_slice(&(routes.len().saturating_sub(1) as u32).to_ne_bytes());
         runs.extend_from_slice(run.metadata);
         run.bodies.append_to(runs);
@@ -123,7 +124,7 @@ mod tests {
         let route = Arc::new(RouteName { exchange: "x".into(), key: n.to_string() });
         let header = Header::new(kind::MESSAGE, 7, 0, 0, n * n);
         let bodies = vec![n as u8; 2 * header.stride() + n * n];
-        let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), count: 3 };
+        let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), step: header.stride(), count: 3 };
         backlog.push(Parcel::new(run, Some(&route)));
     }
 

@@ -1,6 +1,6 @@
 //! Messages on their way through a router.
 
-use ringway_ipc::shm::frame::{Metadata, Run};
+use ringway_ipc::shm::frame::{Metadata, PooledRun, Run};
 use std::sync::Arc;
 
 /// What a route id stands for.
@@ -20,10 +20,10 @@ impl RouteName {
     }
 }
 
-/// A copy of a run that several consumers can read.
+/// A copy of a run that any consumer can read.
 pub struct Pooled {
     /// Where it is in the router's pool.
-    pub offset: usize,
+    pub place: PooledRun,
     /// Keeps it there.
     pub lease: Arc<()>,
 }

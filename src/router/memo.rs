@@ -18,6 +18,7 @@ use ringway_ipc::shm::memory::Span;
 use std::hash::{BuildHasher, Hasher};
 
 const KEY_CHUNKS: usize = 7;
+const SHORT_CHUNKS: usize = 3;
 const MAX_METADATA_BYTES: usize = KEY_CHUNKS * ALIGN;
 /// It starts small and grows fourfold, to 4 MiB. Beyond that it would be no quicker than the tables.
 const MIN_SLOTS: usize = 128;
@@ -85,14 +86,14 @@ impl Memo {
         (self.used, self.hits) = (0, 0);
     }
 
-    /// Starts a look-up. `padded` is `len` bytes of metadata with their padding, which clients zero.
+    /// Starts a look-up. `content` starts with `len` bytes of metadata and their padding, which clients zero.
     #[inline(always)]
-    pub fn probe(&self, vhost: VhostId, len: usize, padded: Span<'_>) -> Option<Probe> {
+    pub fn probe(&self, vhost: VhostId, len: usize, content: Span<'_>) -> Option<Probe> {
         if self.bypass > 0 || !(1..=MAX_METADATA_BYTES).contains(&len) || vhost.0 >> 24 != 0 {
             return None;
         }
         let mut hasher = self.hasher.build_hasher();
-        padded.chunks().for_each(|chunk| hasher.write_u128(chunk));
+        for_each_chunk(content, len, |_, chunk| hasher.write_u128(chunk));
         let slot = (hasher.finish() ^ u64::from(vhost.0)) as usize & (self.slots.len() - 1);
         Span::from(self.slots[slot].key.as_flattened()).prefetch();
         Some(Probe { tag: vhost.0 << 8 | len as u32, slot })
@@ -100,12 +101,12 @@ impl Memo {
 
     /// The slot that holds this metadata, or else the vacant one where it belongs.
     #[inline(always)]
-    fn slot(&self, Probe { tag, mut slot }: Probe, padded: Span<'_>) -> usize {
+    fn slot(&self, Probe { tag, mut slot }: Probe, content: Span<'_>) -> usize {
         loop {
             let entry = &self.slots[slot];
-            let same_key =
-                || entry.key.iter().zip(padded.chunks()).all(|(&ours, theirs)| u128::from_ne_bytes(ours) == theirs);
-            if entry.tag == tag && same_key() || entry.tag == 0 {
+            let mut difference = 0;
+            for_each_chunk(content, (tag as u8).into(), |index, chunk| difference |= chunk ^ u128::from_ne_bytes(entry.key[index]));
+            if entry.tag == tag && difference == 0 || entry.tag == 0 {
                 return slot;
             }
             slot = (slot + 1) & (self.slots.len() - 1);
@@ -114,8 +115,8 @@ impl Memo {
 
     /// The checked metadata and the queues of a message, if the like was seen since the last change.
     #[inline(always)]
-    pub fn find(&mut self, probe: Probe, padded: Span<'_>) -> Option<(&[u8], &[QueueId])> {
-        let entry = &self.slots[self.slot(probe, padded)];
+    pub fn find(&mut self, probe: Probe, content: Span<'_>) -> Option<(&[u8], &[QueueId])> {
+        let entry = &self.slots[self.slot(probe, content)];
         if entry.tag == 0 || entry.epoch != self.epoch {
             return None;
         }
@@ -133,7 +134,7 @@ impl Memo {
         self.make_room();
         let mut key = VACANT.key;
         key.as_flattened_mut()[..metadata.len()].copy_from_slice(metadata);
-        let padded = key.as_flattened()[..align(metadata.len())].into();
+        let padded = key.as_flattened().into();
         let Some(probe) = self.probe(vhost, metadata.len(), padded) else { return };
         let slot = self.slot(probe, padded);
         let entry = &mut self.slots[slot];
@@ -157,6 +158,20 @@ impl Memo {
             self.bypass = if self.hits < self.used { BYPASS_MESSAGES } else { 0 };
             self.restart(slots);
         }
+    }
+}
+
+/// Visits the chunks of `len` bytes of metadata, and zeros up to [`SHORT_CHUNKS`]. Keys of mixed
+/// lengths then take the same branches, where each wrong guess would cost a tenth of a message's time.
+#[inline(always)]
+fn for_each_chunk(content: Span<'_>, len: usize, mut visit: impl FnMut(usize, u128)) {
+    if len <= SHORT_CHUNKS * ALIGN && content.size() >= SHORT_CHUNKS * ALIGN {
+        let keep = |index: usize| ((index * ALIGN) as i64 - len as i64) as i128 >> 127;
+        let chunks = content.slice(0, SHORT_CHUNKS * ALIGN).chunks().enumerate();
+        chunks.for_each(|(index, chunk)| visit(index, chunk & keep(index) as u128));
+    } else {
+        content.slice(0, align(len)).chunks().enumerate().for_each(|(index, chunk)| visit(index, chunk));
+        (len.div_ceil(ALIGN)..SHORT_CHUNKS).for_each(|index| visit(index, 0));
     }
 }
 

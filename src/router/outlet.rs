@@ -10,8 +10,9 @@ use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
 use crate::queue::{self, Backlog, Parcel, Pooled, RouteName};
 use foldhash::HashMap;
-use ringway_ipc::shm::frame::{Run, flag, kind};
-use ringway_ipc::shm::ring::{Corrupt, Frame, Writer};
+use ringway_ipc::shm::frame::{Header, PooledRun, Run, align, flag, kind};
+use ringway_ipc::shm::memory::Span;
+use ringway_ipc::shm::ring::{Corrupt, Writer};
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -128,12 +129,12 @@ impl Outlet {
         self.writer.commit();
         let released = self.catch_up().unwrap_or(self.passed.position);
         let (mut backlog, mut metadata) = (Backlog::default(), Vec::new());
-        for (position, frame) in self.messages(&context.pool).filter(|&(position, _)| !before(position, released)) {
+        for (position, header, content) in self.messages(&context.pool).filter(|&(position, ..)| !before(position, released)) {
             metadata.clear();
-            frame.metadata().append_to(&mut metadata);
+            content.slice(0, header.metadata_len()).append_to(&mut metadata);
             let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
-            let (id, flags) = (frame.header.route(), frame.header.flags() | if seen { flag::REDELIVERED } else { 0 });
-            let run = Run::single(kind::MESSAGE, id, flags, &metadata, frame.body());
+            let (id, flags) = (header.route(), header.flags() | if seen { flag::REDELIVERED } else { 0 });
+            let run = Run::single(kind::MESSAGE, id, flags, &metadata, content.slice(align(metadata.len()), header.body_len()));
             backlog.push(Parcel::new(run, self.route_at(position, id)));
         }
         backlog
@@ -145,25 +146,26 @@ impl Outlet {
         former.map(|(.., name)| name).or_else(|| self.routes.get(&id))
     }
 
-    /// The messages from the last passed checkpoint on, with their positions. All are committed.
-    fn messages<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = (u64, Frame<'a>)> {
-        let (mut next, mut pooled) = (self.passed.position, 0..0);
+    /// The messages from the last passed checkpoint on, each with its position, header and content.
+    /// All are committed.
+    fn messages<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = (u64, Header, Span<'a>)> {
+        let (mut next, mut pooled) = (self.passed.position, PooledRun::default());
         let frames = std::iter::from_fn(move || {
             let position = Some(next).filter(|&position| position != self.writer.position())?;
-            if pooled.is_empty() {
+            if pooled.count == 0 {
                 let (frame, after) = self.writer.frame_at(position);
                 if frame.header.kind() != kind::POOLED {
                     next = after;
-                    return Some((position, frame));
+                    return Some((position, frame.header, frame.content()));
                 }
-                pooled = frame.header.detail as usize..frame.header.detail as usize + frame.header.stride();
+                pooled = frame.pooled_run(pool.region().size()).expect("this router wrote the frame");
             }
-            let frame = Frame::at(pool.region(), pooled.start);
-            pooled.start += frame.header.stride();
-            next = position.wrapping_add(frame.header.stride() as u64);
-            Some((position, frame))
+            let content = pool.region().span(pooled.at, pooled.extent(1));
+            pooled.skip(1);
+            next = position.wrapping_add(pooled.header.stride() as u64);
+            Some((position, pooled.header, content))
         });
-        frames.filter(|(_, frame)| frame.header.kind() == kind::MESSAGE)
+        frames.filter(|(_, header, _)| header.kind() == kind::MESSAGE)
     }
 
     /// Gives up the leases that the consumer is done with, if it holds any.
@@ -261,7 +263,7 @@ impl Outlet {
         if run.bytes() > self.writer.room() && !self.refill(run.bytes(), context) {
             return false;
         }
-        self.writer.append_pooled(pooled.offset, run.bytes());
+        self.writer.append_pooled(pooled.place);
         self.taken += run.count as u64;
         match self.leases.back_mut() {
             Some((end, lease)) if Arc::ptr_eq(lease, &pooled.lease) => *end = self.writer.position(),
@@ -311,7 +313,7 @@ impl queue::Outlet for Outlet {
         self.commit();
         let released = self.catch_up().unwrap_or(self.passed.position);
         let since_checkpoint =
-            self.messages(&context.pool).take_while(|&(position, _)| before(position, released)).count();
+            self.messages(&context.pool).take_while(|&(position, ..)| before(position, released)).count();
         (self.taken, self.passed.taken + since_checkpoint as u64)
     }
 }

@@ -126,7 +126,7 @@ impl Queues {
     /// the caller's loop keeps its state in registers.
     #[inline(always)]
     pub fn deliver_one(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
-        let run = Run { header, metadata, bodies: body, count: 1 };
+        let run = Run::one(header, metadata, body);
         if let [id] = *targets
             && let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize)
             && resident.touched
@@ -140,7 +140,7 @@ impl Queues {
     #[inline(never)]
     fn deliver_out_of_line(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
         self.admit(header.stride(), targets).is_ok()
-            && self.deliver(Parcel::new(Run { header, metadata, bodies: body, count: 1 }, None), targets)
+            && self.deliver(Parcel::new(Run::one(header, metadata, body), None), targets)
     }
 
     /// Gives `parcel` to those of `targets` that live on this router.

@@ -9,8 +9,8 @@ use crate::queue::{Parcel, RouteName};
 use crate::routing::{self, Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use ringway_ipc::Refusal;
-use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
-use ringway_ipc::shm::ring::{Corrupt, Frame, Reader};
+use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, MAX_PACKED_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
 use std::sync::Arc;
 
 /// A prepared route, and where it led when the tables last changed.
@@ -78,8 +78,8 @@ impl Switch {
                 bytes += header.stride();
                 continue;
             }
-            if !self.allows(header) {
-                return Err(Corrupt("a frame's kind, flags or size are not allowed"));
+            if !matches!(header.kind(), kind::MESSAGE | kind::PACKED) {
+                return Err(Corrupt("a frame is of a kind that only routers write"));
             }
             if header.route() == 0 {
                 let remembered = self.route_remembered(inlet, BATCH_BYTES - bytes);
@@ -88,26 +88,15 @@ impl Switch {
                     continue;
                 }
             }
-            let count = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?;
-            if count == 0 {
-                break;
+            if bytes > 0 && header.metadata_len() > 0 {
+                inlet.reader.read_ahead(0, header.stride().min(MAX_PACKED_BYTES).div_ceil(CACHE_LINE_BYTES));
             }
-            inlet.reader.advance(count * header.stride());
+            let Some((count, len)) = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)? else { break };
+            inlet.reader.advance(len);
             inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
-            bytes += count * header.stride();
-            if header.metadata_len() > 0 {
-                inlet.reader.read_ahead(0);
-            }
+            bytes += len;
         }
         Ok(bytes)
-    }
-
-    #[inline(always)]
-    fn allows(&self, header: Header) -> bool {
-        header.kind() == kind::MESSAGE
-            && header.flags() & !flag::MANDATORY == 0
-            && header.body_len() <= self.max_message_bytes
-            && header.metadata_len() <= MAX_METADATA_BYTES
     }
 
     /// Routes frames for as long as the memo knows them, looking each up while the one before it
@@ -120,12 +109,12 @@ impl Switch {
         while let Some((frame, probe)) = next {
             let end = bytes + frame.header.stride();
             next = if end < max_bytes { self.probe(reader, end, vhost) } else { None };
-            let Some((metadata, queues)) = self.memo.find(probe, frame.padded_metadata()) else { break };
+            let Some((metadata, queues)) = self.memo.find(probe, frame.content()) else { break };
             if !self.queues.deliver_one(frame.header, metadata, frame.body(), queues) {
                 break;
             }
             if count > 0 {
-                reader.read_ahead(bytes);
+                reader.read_ahead(bytes, 2);
             }
             (bytes, count) = (end, count + 1);
             clear += usize::from(self.queues.obstacles.is_empty());
@@ -138,11 +127,11 @@ impl Switch {
     #[inline(always)]
     fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
         let frame =
-            reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && self.allows(frame.header))?;
-        Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.padded_metadata())?))
+            reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && allows(frame.header, self.max_message_bytes))?;
+        Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
     }
 
-    /// Routes the run that starts with `header`, and returns its length: 0 if a link has no room.
+    /// Routes the run that starts with `header`, and returns its messages and its bytes. `None` if a link has no room.
     #[inline(always)]
     fn route_run(
         &mut self,
@@ -151,8 +140,19 @@ impl Switch {
         origin: Origin,
         routed: u64,
         returns: &mut Returns,
-    ) -> Result<usize, Corrupt> {
-        let run = private_run(reader, header, &mut self.metadata);
+    ) -> Result<Option<(usize, usize)>, Corrupt> {
+        if header.metadata_len() > MAX_METADATA_BYTES {
+            return Err(Corrupt("a frame's metadata is too long"));
+        }
+        let mut run = private_run(reader, header, &mut self.metadata);
+        let mut len = run.bytes();
+        if header.kind() == kind::PACKED {
+            len = header.stride();
+            run = Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
+        }
+        if !allows(run.header, self.max_message_bytes) {
+            return Err(Corrupt("a frame's flags or size are not allowed"));
+        }
         let (route, resolution) = match header.route() {
             0 => {
                 let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
@@ -181,7 +181,7 @@ impl Switch {
             Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(parcel, queues),
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
         };
-        Ok(if delivered { run.count } else { 0 })
+        Ok(delivered.then_some((run.count, len)))
     }
 
     /// Delivers about [`BATCH_BYTES`] of what another router has sent, at most. Returns the bytes.
@@ -234,6 +234,11 @@ impl Route {
         }
         (&self.name, Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false }))
     }
+}
+
+#[inline(always)]
+fn allows(header: Header, max_message_bytes: usize) -> bool {
+    header.flags() & !flag::MANDATORY == 0 && header.body_len() <= max_message_bytes
 }
 
 /// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.

@@ -76,8 +76,8 @@ impl Consumer {
             self.check_open()?;
         }
         let mut count = 0;
-        while let Some(header) = next.filter(|_| count < max) {
-            count += self.inbox.read_some(header, max - count, &mut handle);
+        while next.is_some() && count < max {
+            count += self.inbox.read_some(max - count, &mut handle);
             next = self.inbox.peek()?;
         }
         Ok(count)
@@ -97,7 +97,7 @@ impl Consumer {
 
     #[inline(always)]
     fn deliver(&mut self, header: Header) -> Delivery<'_> {
-        self.inbox.advance(header.stride());
+        self.inbox.advance(1, header.stride());
         Delivery { inbox: &mut self.inbox, header }
     }
 

@@ -10,11 +10,10 @@
 use super::message::{Message, RouteNames};
 use super::session::Session;
 use crate::error::{Error, Result};
-use crate::shm::frame::{HEADER_BYTES, Header, kind};
+use crate::shm::frame::{HEADER_BYTES, Header, PooledRun, kind};
 use crate::shm::memory::{Access, Region, SignalsPage};
-use crate::shm::ring::{Corrupt, Reader, Writer, header_in};
+use crate::shm::ring::{Corrupt, Reader, Writer};
 use crate::shm::signals::{Fence, Signals};
-use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -44,7 +43,7 @@ pub struct Inbox {
     routes: RouteNames,
     /// The router's pool, what is left of the run that is being read there, and whether the last message came from it.
     pool: Option<Arc<Region>>,
-    pooled: Range<usize>,
+    pooled: PooledRun,
     in_pool: bool,
     /// Whether the reader has moved since it last released.
     unsettled: bool,
@@ -67,7 +66,7 @@ impl Inbox {
             reader: Reader::new(frames, signals),
             routes: RouteNames::default(),
             pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
-            pooled: 0..0,
+            pooled: PooledRun::default(),
             in_pool: false,
             unsettled: false,
             fence: session.fence,
@@ -87,7 +86,7 @@ impl Inbox {
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        !self.pooled.is_empty() || self.reader.has_frame()
+        self.pooled.count > 0 || self.reader.has_frame()
     }
 
     /// Gives the router back all that has been read, which settles it.
@@ -116,17 +115,13 @@ impl Inbox {
     /// Finds the next message, without moving past it or settling anything.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>> {
-        while self.pooled.is_empty() {
+        while self.pooled.count == 0 {
             match self.reader.peek()? {
                 Some(header) if header.kind() != kind::MESSAGE => self.obey(header)?,
                 found => return Ok(found),
             }
         }
-        let header = self.pool.as_ref().map(|pool| header_in(pool, self.pooled.start)).unwrap_or_default();
-        if !header.is_consistent() || header.stride() > self.pooled.len() {
-            return Err(Corrupt("a frame in the pool does not fit its run").into());
-        }
-        Ok(Some(header))
+        Ok(Some(self.pooled.header))
     }
 
     #[inline(never)]
@@ -147,19 +142,18 @@ impl Inbox {
     }
 
     fn enter_pool(&mut self, header: Header) -> Result<()> {
-        let run = header.detail as usize..(header.detail as usize).saturating_add(header.stride());
-        if run.is_empty() || self.pool.as_ref().is_none_or(|pool| run.end > pool.size()) {
-            return Err(Corrupt("a run lies outside the pool").into());
-        }
-        self.pooled = run;
+        let run = self.pool.as_ref().and_then(|pool| self.reader.frame(header).pooled_run(pool.size()));
+        self.pooled = run.ok_or(Corrupt("a run lies outside the pool"))?;
         Ok(())
     }
 
-    /// Moves past `bytes` of messages, from the one that was just peeked at.
+    /// Moves past `count` messages that take `bytes` as frames, from the one that was just peeked at.
     #[inline(always)]
-    pub fn advance(&mut self, bytes: usize) {
-        self.in_pool = !self.pooled.is_empty();
-        self.pooled.start += if self.in_pool { bytes } else { 0 };
+    pub fn advance(&mut self, count: usize, bytes: usize) {
+        self.in_pool = self.pooled.count > 0;
+        if self.in_pool {
+            self.pooled.skip(count);
+        }
         self.reader.advance(bytes);
         self.unsettled = true;
     }
@@ -167,57 +161,52 @@ impl Inbox {
     /// The message that was just advanced over, and is not yet settled.
     #[inline(always)]
     pub fn message(&self, header: Header) -> Message<'_> {
-        let frame = match &self.pool {
-            Some(pool) if self.in_pool => pool.span(self.pooled.start - header.stride(), header.stride()),
-            _ => self.reader.behind(header.stride()),
+        let content = match &self.pool {
+            Some(pool) if self.in_pool => pool.span(self.pooled.at - self.pooled.step, self.pooled.extent(1)),
+            _ => self.reader.behind(header.stride() - HEADER_BYTES),
         };
-        // SAFETY: The frame is committed and not released: see the top of this file.
-        Message::new(header, unsafe { frame.assume_stable() }, &self.routes)
+        // SAFETY: The message is committed and not released: see the top of this file.
+        Message::new(header, unsafe { content.assume_stable() }, &self.routes)
     }
 
     /// Hands out the message that was just peeked at and some that follow it, `max` at most and 1
     /// at least, and moves past them. Returns their number.
     #[inline(always)]
-    pub fn read_some(&mut self, header: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
-        /// Moves past what was handed out, also if the handler panics.
-        struct Progress<'a>(&'a mut Inbox, usize);
-        impl Drop for Progress<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.0.advance(self.1);
+    pub fn read_some(&mut self, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+        let mut progress = Progress { inbox: self, count: 0, bytes: 0 };
+        let Progress { inbox, count, bytes } = &mut progress;
+        if let (Some(pool), run @ PooledRun { count: 1.., header, .. }) = (&inbox.pool, inbox.pooled) {
+            let wanted = run.count.min(max);
+            // SAFETY: The run is committed and not released: see the top of this file.
+            let contents = unsafe { pool.span(run.at, run.extent(wanted)).assume_stable() };
+            while *count < wanted {
+                let content = &contents[*count * run.step..][..run.extent(1)];
+                (*count, *bytes) = (*count + 1, *bytes + header.stride());
+                handle(Message::new(header, content, &inbox.routes));
             }
+            return wanted;
         }
-
-        let mut progress = Progress(self, 0);
-        let Progress(inbox, bytes) = &mut progress;
-        let (max_bytes, mut count) = (max.min(MAX_ALIKE) * header.stride(), 0);
-        let alike = match &inbox.pool {
-            Some(pool) if !inbox.pooled.is_empty() => pool.span(inbox.pooled.start, inbox.pooled.len().min(max_bytes)),
-            _ if header.metadata_len() == 0 => inbox.reader.alike(header, max_bytes.min(MAX_SCAN_BYTES)).0,
-            // Frames with metadata seldom come in runs, and looking for one costs more than it saves.
-            _ => {
-                while count < max
-                    && let Some(frame) = inbox.reader.message_ahead(*bytes)
-                {
-                    (*bytes, count) = (*bytes + frame.header.stride(), count + 1);
-                    // SAFETY: The frame is committed and not released: see the top of this file.
-                    handle(Message::new(frame.header, unsafe { frame.bytes.assume_stable() }, &inbox.routes));
-                }
-                return count;
-            }
-        };
-        // SAFETY: The frames are committed and not released: see the top of this file.
-        let mut frames = unsafe { alike.assume_stable() };
-        while let Some((frame, rest)) = frames.split_at_checked(header.stride()) {
-            *bytes += frame.len();
-            handle(Message::new(header, frame, &inbox.routes));
-            (frames, count) = (rest, count + 1);
+        while *count < max
+            && let Some(frame) = inbox.reader.message_ahead(*bytes)
+        {
+            (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
+            // SAFETY: The frame is committed and not released: see the top of this file.
+            handle(Message::new(frame.header, unsafe { frame.content().assume_stable() }, &inbox.routes));
         }
-        count
+        *count
     }
 }
 
-/// Keeps a size in bytes from overflowing.
-const MAX_ALIKE: usize = 1 << 20;
-/// Frames that were scanned should still be in the first-level cache when they are handled.
-const MAX_SCAN_BYTES: usize = 16 << 10;
+/// Moves past what was handed out, also if the handler panics.
+struct Progress<'a> {
+    inbox: &'a mut Inbox,
+    count: usize,
+    bytes: usize,
+}
+
+impl Drop for Progress<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.inbox.advance(self.count, self.bytes);
+    }
+}

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Refusal, Result};
 use crate::properties::Properties;
-use crate::shm::frame::{HEADER_BYTES, Header, Metadata, flag};
+use crate::shm::frame::{Header, Metadata, align, flag};
 use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
@@ -27,10 +27,11 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
+    /// `content` starts with the padded metadata, and the body follows.
     #[inline(always)]
-    pub(super) fn new(header: Header, frame: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
-        let metadata = &frame[HEADER_BYTES..HEADER_BYTES + header.metadata_len()];
-        Message { header, metadata, body: &frame[header.body_offset()..][..header.body_len()], routes }
+    pub(super) fn new(header: Header, content: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
+        let (metadata, body) = content.split_at(align(header.metadata_len()));
+        Message { header, metadata: &metadata[..header.metadata_len()], body: &body[..header.body_len()], routes }
     }
 
     /// The body. It starts on a multiple of 16.

@@ -9,7 +9,7 @@ use super::wait::{Condition, Deadline, Waiter};
 use crate::control::{Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::properties;
-use crate::shm::frame::{Header, Metadata, kind};
+use crate::shm::frame::{Header, MAX_PACKED_BYTES, Metadata, align, kind};
 use crate::shm::ring::Writer;
 use crate::shm::signals::{Fence, SleepFlag, notice};
 use foldhash::HashSet;
@@ -109,6 +109,37 @@ impl Publisher {
         self.try_claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
     }
 
+    /// Publishes `count` messages of `len` bytes each on one route, as a batch. `fill` writes each
+    /// body in place. Small ones share one header on their way to the router, so this is the quickest
+    /// way to publish. After an error, [`Publisher::published`] tells how many went.
+    #[inline(always)]
+    pub fn publish_many(&mut self, route: &Route, len: usize, count: usize, mut fill: impl FnMut(&mut [u8])) -> Result<()> {
+        let mut batch = self.batch();
+        if !(1..=MAX_PACKED_BYTES / 2).contains(&len) {
+            for _ in 0..count {
+                let mut claim = batch.claim(route, len)?;
+                fill(claim.body());
+                claim.commit();
+            }
+            return Ok(());
+        }
+        batch.check_size(len)?;
+        let (id, step, mut left) = (batch.use_route(route)?, align(len), count);
+        while left > 0 {
+            let packed = if left.saturating_mul(step) <= MAX_PACKED_BYTES { left } else { MAX_PACKED_BYTES / step };
+            let header = Header::new(kind::PACKED, id, 0, size_of::<u32>(), packed * step);
+            if header.stride() > batch.writer.room() {
+                batch.make_room(header.stride(), true)?;
+            }
+            batch.writer.claim_metadata(header).copy_from_slice(&(len as u32).to_ne_bytes());
+            batch.writer.claim_body(header).chunks_exact_mut(step).for_each(|body| fill(&mut body[..len]));
+            batch.writer.append(header);
+            batch.published += packed as u64;
+            left -= packed;
+        }
+        Ok(())
+    }
+
     /// Publishes `value` as an rkyv archive, which consumers read in place with
     /// [`Message::archived`](crate::Message::archived).
     pub fn publish_archived<'a, T>(&mut self, to: impl Into<Envelope<'a>>, value: &T) -> Result<()>
@@ -178,7 +209,7 @@ impl Publisher {
 
     #[inline(always)]
     fn reserve(&mut self, envelope: Envelope<'_>, len: usize, blocking: bool) -> Result<Claim<'_>> {
-        Limit::check("the message's size in bytes", len, self.max_message_bytes, "--max-message-bytes")?;
+        self.check_size(len)?;
         let properties_len = match envelope.properties {
             PropertySource::Encoded(encoded) => properties::check_len(encoded).map(|()| encoded.len())?,
             PropertySource::Plain(plain) => {
@@ -186,14 +217,7 @@ impl Publisher {
             }
         };
         let (route, names_len) = match envelope.address {
-            Address::Prepared(route) if Arc::ptr_eq(&route.session, &self.session) => {
-                if self.batching && route.id != self.last_batch_route {
-                    self.last_batch_route = route.id;
-                    self.batch_routes.push(route.clone());
-                }
-                (route.id, 0)
-            }
-            Address::Prepared(_) => return Err(Error::ForeignRoute),
+            Address::Prepared(route) => (self.use_route(route)?, 0),
             Address::Named { exchange, key } => {
                 Limit::check_key(key)?;
                 if exchange != self.last_exchange {
@@ -219,6 +243,23 @@ impl Publisher {
             }
         }
         Ok(Claim { publisher: self, header })
+    }
+
+    #[inline(always)]
+    fn check_size(&self, len: usize) -> Result<(), Limit> {
+        Limit::check("the message's size in bytes", len, self.max_message_bytes, "--max-message-bytes")
+    }
+
+    #[inline(always)]
+    fn use_route(&mut self, route: &Route) -> Result<u32> {
+        if !Arc::ptr_eq(&route.session, &self.session) {
+            return Err(Error::ForeignRoute);
+        }
+        if self.batching && route.id != self.last_batch_route {
+            self.last_batch_route = route.id;
+            self.batch_routes.push(route.clone());
+        }
+        Ok(route.id)
     }
 
     fn switch_exchange(&mut self, exchange: &str) -> Result<()> {

@@ -31,7 +31,7 @@ impl Returns {
     /// Empties the ring, so that the router is never held up by it.
     pub fn collect(&mut self) -> Result<()> {
         while let Some(header) = self.inbox.settle_and_peek()? {
-            self.inbox.advance(header.stride());
+            self.inbox.advance(1, header.stride());
             self.collected += 1;
             let returned: Returned = control::decode(self.inbox.message(header).body())?;
             if returned.reason == Refusal::Unroutable {

@@ -22,10 +22,12 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_PROPERTIES_BYTES: usize = 128 << 10;
 /// The longest metadata of a message.
 pub const MAX_METADATA_BYTES: usize = 2 * (1 + MAX_NAME_BYTES) + MAX_PROPERTIES_BYTES;
+/// The longest body of a [`kind::PACKED`] frame.
+pub const MAX_PACKED_BYTES: usize = 8 << 10;
 /// Route ids lie in `1..=MAX_ROUTE_ID`. Zero means that exchange and key are in the metadata.
 pub const MAX_ROUTE_ID: u32 = (1 << 24) - 1;
 
-/// What a frame holds. 6 and 7 are kept for fragments and loans.
+/// What a frame holds. 7 and 8 are kept for fragments and loans.
 pub mod kind {
     /// A message.
     pub const MESSAGE: u8 = 1;
@@ -35,9 +37,12 @@ pub mod kind {
     pub const ROUTE: u8 = 3;
     /// Between routers: the body lists the queues that the messages after it go to.
     pub const TARGETS: u8 = 4;
-    /// Stands for a run of messages in the router's pool, at the offset that its detail word gives.
-    /// Its stride is the run's size, so positions count those messages as if they were here.
+    /// Stands for a run of messages in the router's pool: see [`PooledRun`](super::PooledRun). Its
+    /// stride is the run's size as frames, so positions count those messages as if they were here.
     pub const POOLED: u8 = 5;
+    /// From a publisher: several messages on one route. The metadata is the length of each, as a
+    /// `u32`, and the body is theirs, each padded to a multiple of 16.
+    pub const PACKED: u8 = 6;
 }
 
 /// A message's flags. 4 and 8 are kept for `persistent` and for a publish timestamp.
@@ -187,6 +192,37 @@ impl<'a> Metadata<'a> {
     }
 }
 
+/// What is left of a run whose metadata and bodies are in a router's pool.
+///
+/// In a ring it is a [`kind::POOLED`] frame. The detail word holds `at` and `step`, 32 bits each, and
+/// the messages' header follows it.
+#[derive(Clone, Copy, Default)]
+pub struct PooledRun {
+    /// The header of every message.
+    pub header: Header,
+    /// Where the next message is in the pool: its padded metadata, then its body.
+    pub at: usize,
+    /// The distance between bodies.
+    pub step: usize,
+    /// The number of messages.
+    pub count: usize,
+}
+
+impl PooledRun {
+    /// The bytes that the first `count` messages, at least 1, cover in the pool.
+    #[inline(always)]
+    pub fn extent(&self, count: usize) -> usize {
+        align(self.header.metadata_len()) + (count - 1) * self.step + self.header.body_len()
+    }
+
+    /// Drops the first `count` messages.
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.at += count * self.step;
+        self.count -= count;
+    }
+}
+
 /// Neighbouring frames that differ only in their bodies, and so can be moved in one copy.
 ///
 /// The header and metadata are private, checked values. Only the bodies are still where the
@@ -197,8 +233,10 @@ pub struct Run<'a> {
     pub header: Header,
     /// Empty, unless the run is a single frame.
     pub metadata: &'a [u8],
-    /// From the start of the first body to the end of the last. Bodies are a stride apart.
+    /// From the start of the first body to the end of the last.
     pub bodies: Span<'a>,
+    /// The distance between bodies: the stride, or less if they were packed.
+    pub step: usize,
     /// The number of frames: at least 1.
     pub count: usize,
 }
@@ -207,7 +245,26 @@ impl<'a> Run<'a> {
     /// A run of one frame.
     #[inline(always)]
     pub fn single(kind: u8, route: u32, flags: u8, metadata: &'a [u8], body: Span<'a>) -> Run<'a> {
-        Run { header: Header::new(kind, route, flags, metadata.len(), body.size()), metadata, bodies: body, count: 1 }
+        Run::one(Header::new(kind, route, flags, metadata.len(), body.size()), metadata, body)
+    }
+
+    /// A run of the one frame that has this header.
+    #[inline(always)]
+    pub fn one(header: Header, metadata: &'a [u8], body: Span<'a>) -> Run<'a> {
+        Run { header, metadata, bodies: body, step: header.stride(), count: 1 }
+    }
+
+    /// The messages of a [`kind::PACKED`] frame. `None` if its lengths do not fit.
+    #[inline(always)]
+    pub fn unpack(header: Header, metadata: &[u8], body: Span<'a>) -> Option<Run<'a>> {
+        let len = u32::from_ne_bytes(metadata.try_into().ok()?) as usize;
+        let (step, size) = (align(len), body.size());
+        let count = (size as u32).checked_div(step.min(2 * MAX_PACKED_BYTES) as u32)? as usize;
+        if count == 0 || count * step != size || size > MAX_PACKED_BYTES || header.route() == 0 {
+            return None;
+        }
+        let header = Header::new(kind::MESSAGE, header.route(), header.flags(), 0, len);
+        Some(Run { header, metadata: &[], bodies: body.slice(0, size - step + len), step, count })
     }
 
     /// The ring space that the run takes.
@@ -219,14 +276,13 @@ impl<'a> Run<'a> {
     /// The body of frame `index`.
     #[inline(always)]
     pub fn body(&self, index: usize) -> Span<'a> {
-        self.bodies.slice(index * self.header.stride(), self.header.body_len())
+        self.bodies.slice(index * self.step, self.header.body_len())
     }
 
     /// `count` frames, at least 1, from frame `first` on.
     #[inline(always)]
     pub fn part(&self, first: usize, count: usize) -> Run<'a> {
-        let stride = self.header.stride();
-        let bodies = self.bodies.slice(first * stride, (count - 1) * stride + self.header.body_len());
+        let bodies = self.bodies.slice(first * self.step, (count - 1) * self.step + self.header.body_len());
         Run { bodies, count, ..*self }
     }
 }

@@ -12,7 +12,7 @@
 //! A *position* counts bytes, skipped ones included, and wraps. `written - released` lies in
 //! `0..=capacity`. Neither side trusts the other: what a peer wrote is loaded once, then checked.
 
-use super::frame::{ALIGN, HEADER_BYTES, Header, Run, kind};
+use super::frame::{ALIGN, HEADER_BYTES, Header, PooledRun, Run, kind};
 use super::memory::{Region, SignalsPage, Span};
 use super::signals::Signals;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -23,7 +23,8 @@ const fn first_position(capacity: usize) -> u64 {
     (capacity as u64).wrapping_neg()
 }
 
-const CACHE_LINE_BYTES: usize = 64;
+/// The unit in which memory moves between cores.
+pub const CACHE_LINE_BYTES: usize = 64;
 /// A writer keeps at least this much ahead of it in its own cache, and takes over this much at a
 /// time: see [`Writer::take_lines_ahead`].
 const MIN_OWNED_BYTES: usize = 256;
@@ -173,9 +174,9 @@ impl Writer {
         let follows_another = self.has_uncommitted();
         self.put_mark(header.mark);
         self.offset += header.stride();
-        // A lone frame goes out first, and `commit` sees to this.
-        if follows_another {
-            self.keep_lines_ahead();
+        // Only for a stream: the frames after it would wait behind these stores.
+        if follows_another && self.offset + MIN_OWNED_BYTES > self.owned {
+            self.take_lines_ahead();
         }
     }
 
@@ -193,17 +194,35 @@ impl Writer {
     #[inline(always)]
     pub fn append_run(&mut self, run: &Run<'_>) {
         debug_assert!(run.bytes() <= self.room());
-        write_after_first_header(&mut self.frames, self.offset, run);
+        let (header, start) = (run.header, self.offset);
+        self.frames.write(start + HEADER_BYTES, run.metadata.into());
         if run.count == 1 {
-            self.append(run.header);
-        } else {
-            self.append_spanning(run.header, run.bytes());
+            self.frames.write(start + header.body_offset(), run.bodies);
+            return self.append(header);
         }
+        if run.step == header.stride() {
+            self.frames.write(start + header.body_offset(), run.bodies);
+        } else {
+            let place = |index: usize| start + index * header.stride() + header.body_offset();
+            (0..run.count).for_each(|index| self.frames.write(place(index), run.body(index)));
+        }
+        // A single copy takes along the headers between the bodies, which their source may have changed.
+        (1..run.count).for_each(|index| self.write_header(start + index * header.stride(), header));
+        self.append_spanning(header, run.bytes());
     }
 
-    /// Adds a [`kind::POOLED`] frame for the `bytes` of frames at `offset` in the pool. There is room for `bytes`.
-    pub fn append_pooled(&mut self, offset: usize, bytes: usize) {
-        self.append_spanning(Header { mark: u64::from(kind::POOLED) | bytes as u64, detail: offset as u64 }, bytes);
+    /// Adds a [`kind::POOLED`] frame. There is room for the run's messages as frames, two headers at least.
+    pub fn append_pooled(&mut self, run: PooledRun) {
+        let bytes = run.count * run.header.stride();
+        self.write_header(self.offset + HEADER_BYTES, run.header);
+        let detail = run.at as u64 | (run.step as u64) << 32;
+        self.append_spanning(Header { mark: u64::from(kind::POOLED) | bytes as u64, detail }, bytes);
+    }
+
+    #[inline(always)]
+    fn write_header(&mut self, offset: usize, header: Header) {
+        self.frames.store(offset, header.mark, Relaxed);
+        self.frames.store(offset + 8, header.detail, Relaxed);
     }
 
     #[inline(always)]
@@ -245,14 +264,6 @@ impl Writer {
         self.frames.store(end, 0, Relaxed);
         // ORDERING(frame-visible): pairs with the Acquire load in `Reader::header_at`.
         self.frames.store(start, mark, Release);
-        self.keep_lines_ahead();
-    }
-
-    #[inline(always)]
-    fn keep_lines_ahead(&mut self) {
-        if self.offset + MIN_OWNED_BYTES > self.owned {
-            self.take_lines_ahead();
-        }
     }
 
     /// Stores to each of the next free cache lines, which the reader has had since the last lap.
@@ -273,41 +284,11 @@ impl Writer {
     pub fn frame_at(&self, position: u64) -> (Frame<'_>, u64) {
         let capacity = self.frames.size();
         let offset = (position.wrapping_sub(self.lap_start) as i64).rem_euclid(capacity as i64) as usize;
-        let frame = Frame::at(&self.frames, offset);
+        let header = Header { mark: self.frames.load(offset), detail: self.frames.load(offset + 8) };
+        let frame = Frame { header, bytes: self.frames.span(offset, header.stride()) };
         let advance = if frame.header.kind() == kind::WRAP { capacity - offset } else { frame.header.stride() };
         (frame, position.wrapping_add(advance as u64))
     }
-}
-
-/// Writes the frames of `run` at `offset`, where no reader is looking yet.
-pub fn write_run(region: &mut Region, offset: usize, run: &Run<'_>) {
-    write_after_first_header(region, offset, run);
-    write_header(region, offset, run.header);
-}
-
-#[inline(always)]
-fn write_after_first_header(region: &mut Region, start: usize, run: &Run<'_>) {
-    region.write(start + HEADER_BYTES, run.metadata.into());
-    region.write(start + run.header.body_offset(), run.bodies);
-    // That copy took along the headers between the bodies, which their source may have changed.
-    let (header, end) = (run.header, start + run.bytes());
-    let mut offset = start + header.stride();
-    while offset < end {
-        write_header(region, offset, header);
-        offset += header.stride();
-    }
-}
-
-#[inline(always)]
-fn write_header(region: &mut Region, offset: usize, header: Header) {
-    region.store(offset, header.mark, Relaxed);
-    region.store(offset + 8, header.detail, Relaxed);
-}
-
-/// The header at `offset`, which is already known to be visible.
-#[inline(always)]
-pub fn header_in(region: &Region, offset: usize) -> Header {
-    Header { mark: region.load(offset), detail: region.load(offset + 8) }
 }
 
 /// A frame in a ring, whose header has been checked against the ring's bounds.
@@ -320,11 +301,13 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// The frame at `offset`, which this process or a trusted one wrote.
-    #[inline(always)]
-    pub fn at(region: &'a Region, offset: usize) -> Frame<'a> {
-        let header = header_in(region, offset);
-        Frame { header, bytes: region.span(offset, header.stride()) }
+    /// What a [`kind::POOLED`] frame stands for. `None` if it does not fit a pool of `pool_bytes`.
+    pub fn pooled_run(&self, pool_bytes: usize) -> Option<PooledRun> {
+        let header = Header::from_bytes(self.content().chunks().next()?.to_le_bytes());
+        let (at, step) = (self.header.detail as u32 as usize, (self.header.detail >> 32) as usize);
+        let count = (self.header.stride() as u32).checked_div(header.stride() as u32)? as usize;
+        let run = PooledRun { header, at, step, count };
+        (header.is_consistent() && count > 0 && at + run.extent(count) <= pool_bytes).then_some(run)
     }
 
     /// The metadata.
@@ -333,10 +316,10 @@ impl<'a> Frame<'a> {
         self.bytes.slice(HEADER_BYTES, self.header.metadata_len())
     }
 
-    /// The metadata and the padding after it.
+    /// All after the header.
     #[inline(always)]
-    pub fn padded_metadata(&self) -> Span<'a> {
-        self.bytes.slice(HEADER_BYTES, self.header.body_offset() - HEADER_BYTES)
+    pub fn content(&self) -> Span<'a> {
+        self.bytes.slice(HEADER_BYTES, self.header.stride() - HEADER_BYTES)
     }
 
     /// The body.
@@ -413,7 +396,7 @@ impl Reader {
             return if offset > 0 { Ok(Some(header)) } else { Err(Corrupt("a lap is empty")) };
         }
         let header = Header { mark, detail: self.frames.load(offset + 8) };
-        let consistent = header.is_consistent() || header.kind() == kind::POOLED;
+        let consistent = header.is_consistent() || header.kind() == kind::POOLED && header.stride() > HEADER_BYTES;
         if !consistent || offset + header.stride() + HEADER_BYTES > self.capacity() {
             return Err(Corrupt("a frame's lengths do not fit"));
         }
@@ -433,37 +416,31 @@ impl Reader {
     }
 
     /// The frame just peeked at and those after it that have the same header, within `max_bytes` if
-    /// there are several. Returns their number too.
+    /// there are several. `metadata` is the caller's copy; a frame that has any is a run by itself.
     #[inline(always)]
-    pub fn alike(&self, header: Header, max_bytes: usize) -> (Span<'_>, usize) {
-        let (stride, end) = (header.stride(), (self.capacity() - HEADER_BYTES).min(self.offset + max_bytes));
-        let (mut next, mut count) = (self.offset + stride, 1);
+    pub fn run<'a>(&'a self, header: Header, metadata: &'a [u8], max_bytes: usize) -> Run<'a> {
+        let (step, end) = (header.stride(), (self.capacity() - HEADER_BYTES).min(self.offset + max_bytes));
+        let (mut next, mut count) = (self.offset + step, 1);
         // ORDERING(frame-visible): as in `header_at`.
-        while next + stride <= end
+        while metadata.is_empty()
+            && next + step <= end
             && self.frames.load_acquire(next) == header.mark
             && self.frames.load(next + 8) == header.detail
         {
             self.frames.prefetch(next + READ_AHEAD_BYTES);
-            next += stride;
+            next += step;
             count += 1;
         }
-        (self.frames.span(self.offset, next - self.offset), count)
+        let bodies = self.frames.span(self.offset + header.body_offset(), (count - 1) * step + header.body_len());
+        Run { header, metadata, bodies, step, count }
     }
 
-    /// [`Reader::alike`] as a run. `metadata` is the caller's copy; a frame that has any is a run by itself.
+    /// Starts to fetch `lines` cache lines, some way beyond `distance` ahead.
+    /// Only for a stream: the writer of a lone message owns those lines, and should keep them.
     #[inline(always)]
-    pub fn run<'a>(&'a self, header: Header, metadata: &'a [u8], max_bytes: usize) -> Run<'a> {
-        let (frames, count) = self.alike(header, if metadata.is_empty() { max_bytes } else { 0 });
-        let bodies = frames.slice(header.body_offset(), frames.size() - header.stride() + header.body_len());
-        Run { header, metadata, bodies, count }
-    }
-
-    /// Starts to fetch frames that are some way beyond `distance` ahead. Only for a stream: the writer of a lone
-    /// message owns those lines, and should keep them.
-    #[inline(always)]
-    pub fn read_ahead(&self, distance: usize) {
-        self.frames.prefetch(self.offset + distance + READ_AHEAD_BYTES);
-        self.frames.prefetch(self.offset + distance + READ_AHEAD_BYTES + CACHE_LINE_BYTES);
+    pub fn read_ahead(&self, distance: usize, lines: usize) {
+        let start = self.offset + distance + READ_AHEAD_BYTES;
+        (0..lines).for_each(|line| self.frames.prefetch(start + line * CACHE_LINE_BYTES));
     }
 
     /// Moves past `bytes` of frames that were peeked at.
