@@ -9,9 +9,11 @@ use crate::queue::{Parcel, RouteName};
 use crate::routing::{self, Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use ringway_ipc::Refusal;
-use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, MAX_PACKED_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
 use std::sync::Arc;
+
+const LARGE_BODY_BYTES: usize = 1024;
 
 /// A prepared route, and where it led when the tables last changed.
 pub struct Route {
@@ -89,7 +91,7 @@ impl Switch {
                 }
             }
             if bytes > 0 && header.metadata_len() > 0 {
-                inlet.reader.read_ahead(0, header.stride().min(MAX_PACKED_BYTES).div_ceil(CACHE_LINE_BYTES));
+                inlet.reader.read_ahead(0);
             }
             let Some((count, len)) = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)? else { break };
             inlet.reader.advance(len);
@@ -114,7 +116,7 @@ impl Switch {
                 break;
             }
             if count > 0 {
-                reader.read_ahead(bytes, 2);
+                reader.read_ahead(bytes);
             }
             (bytes, count) = (end, count + 1);
             clear += usize::from(self.queues.obstacles.is_empty());
@@ -149,6 +151,10 @@ impl Switch {
         if header.kind() == kind::PACKED {
             len = header.stride();
             run = Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
+        }
+        // Finding a run of small frames has fetched it already, and large bodies copy at full speed.
+        if run.count > 1 && header.stride() > CACHE_LINE_BYTES && run.step < LARGE_BODY_BYTES {
+            reader.fetch(len);
         }
         if !allows(run.header, self.max_message_bytes) {
             return Err(Corrupt("a frame's flags or size are not allowed"));
