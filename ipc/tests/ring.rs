@@ -104,7 +104,13 @@ impl Checked {
                 let bodies = Vec::from_iter(messages.iter().map(|message| &message.body[..]));
                 let source = bodies.join(&vec![0xee; header.stride() - body_len][..]);
                 self.make_room(count * header.stride());
-                self.writer.append_run(&Run { header, metadata: &[], bodies: source[..].into(), step: header.stride(), count });
+                self.writer.append_run(&Run {
+                    header,
+                    metadata: &[],
+                    bodies: source[..].into(),
+                    step: header.stride(),
+                    count,
+                });
                 self.uncommitted.extend(messages);
             }
             Step::AbandonClaim { body_len } => {

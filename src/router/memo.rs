@@ -18,7 +18,6 @@ use ringway_ipc::shm::memory::Span;
 use std::hash::{BuildHasher, Hasher};
 
 const KEY_CHUNKS: usize = 7;
-const SHORT_CHUNKS: usize = 3;
 const MAX_METADATA_BYTES: usize = KEY_CHUNKS * ALIGN;
 /// It starts small and grows fourfold, to 4 MiB. Beyond that it would be no quicker than the tables.
 const MIN_SLOTS: usize = 128;
@@ -93,7 +92,7 @@ impl Memo {
             return None;
         }
         let mut hasher = self.hasher.build_hasher();
-        for_each_chunk(content, len, |_, chunk| hasher.write_u128(chunk));
+        chunks(content, len).for_each(|chunk| hasher.write_u128(chunk));
         let slot = (hasher.finish() ^ u64::from(vhost.0)) as usize & (self.slots.len() - 1);
         Span::from(self.slots[slot].key.as_flattened()).prefetch();
         Some(Probe { tag: vhost.0 << 8 | len as u32, slot })
@@ -104,8 +103,8 @@ impl Memo {
     fn slot(&self, Probe { tag, mut slot }: Probe, content: Span<'_>) -> usize {
         loop {
             let entry = &self.slots[slot];
-            let mut difference = 0;
-            for_each_chunk(content, (tag as u8).into(), |index, chunk| difference |= chunk ^ u128::from_ne_bytes(entry.key[index]));
+            let pairs = chunks(content, (tag as u8).into()).zip(&entry.key);
+            let difference = pairs.fold(0, |sum, (theirs, &ours)| sum | theirs ^ u128::from_ne_bytes(ours));
             if entry.tag == tag && difference == 0 || entry.tag == 0 {
                 return slot;
             }
@@ -161,18 +160,10 @@ impl Memo {
     }
 }
 
-/// Visits the chunks of `len` bytes of metadata, and zeros up to [`SHORT_CHUNKS`]. Keys of mixed
-/// lengths then take the same branches, where each wrong guess would cost a tenth of a message's time.
+/// The chunks of `len` bytes of metadata, with their padding.
 #[inline(always)]
-fn for_each_chunk(content: Span<'_>, len: usize, mut visit: impl FnMut(usize, u128)) {
-    if len <= SHORT_CHUNKS * ALIGN && content.size() >= SHORT_CHUNKS * ALIGN {
-        let keep = |index: usize| ((index * ALIGN) as i64 - len as i64) as i128 >> 127;
-        let chunks = content.slice(0, SHORT_CHUNKS * ALIGN).chunks().enumerate();
-        chunks.for_each(|(index, chunk)| visit(index, chunk & keep(index) as u128));
-    } else {
-        content.slice(0, align(len)).chunks().enumerate().for_each(|(index, chunk)| visit(index, chunk));
-        (len.div_ceil(ALIGN)..SHORT_CHUNKS).for_each(|index| visit(index, 0));
-    }
+fn chunks(content: Span<'_>, len: usize) -> impl Iterator<Item = u128> {
+    content.slice(0, align(len)).chunks()
 }
 
 impl Entry {

@@ -39,8 +39,8 @@ use switch::Switch;
 use tokio::sync::mpsc::UnboundedSender;
 
 /// The most that one ring is served in one go: long enough to be one efficient copy, short enough
-/// to stay in the first-level cache while it fans out.
-const BATCH_BYTES: usize = 16 << 10;
+/// to stay in cache and to keep other rings waiting for only microseconds.
+const BATCH_BYTES: usize = 32 << 10;
 /// A publisher that has been silent for this many turns is no longer polled on every one.
 const TURNS_UNTIL_COLD: u32 = 4096;
 const COLD_VISITS_PER_TURN: usize = 2;

@@ -129,12 +129,20 @@ impl Outlet {
         self.writer.commit();
         let released = self.catch_up().unwrap_or(self.passed.position);
         let (mut backlog, mut metadata) = (Backlog::default(), Vec::new());
-        for (position, header, content) in self.messages(&context.pool).filter(|&(position, ..)| !before(position, released)) {
+        for (position, header, content) in
+            self.messages(&context.pool).filter(|&(position, ..)| !before(position, released))
+        {
             metadata.clear();
             content.slice(0, header.metadata_len()).append_to(&mut metadata);
             let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
             let (id, flags) = (header.route(), header.flags() | if seen { flag::REDELIVERED } else { 0 });
-            let run = Run::single(kind::MESSAGE, id, flags, &metadata, content.slice(align(metadata.len()), header.body_len()));
+            let run = Run::single(
+                kind::MESSAGE,
+                id,
+                flags,
+                &metadata,
+                content.slice(align(metadata.len()), header.body_len()),
+            );
             backlog.push(Parcel::new(run, self.route_at(position, id)));
         }
         backlog

@@ -93,7 +93,11 @@ impl Switch {
             if bytes > 0 && header.metadata_len() > 0 {
                 inlet.reader.read_ahead(0);
             }
-            let Some((count, len)) = self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)? else { break };
+            let Some((count, len)) =
+                self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?
+            else {
+                break;
+            };
             inlet.reader.advance(len);
             inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
             bytes += len;
@@ -128,8 +132,9 @@ impl Switch {
 
     #[inline(always)]
     fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
-        let frame =
-            reader.message_ahead(distance).filter(|frame| frame.header.route() == 0 && allows(frame.header, self.max_message_bytes))?;
+        let frame = reader
+            .message_ahead(distance)
+            .filter(|frame| frame.header.route() == 0 && allows(frame.header, self.max_message_bytes))?;
         Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
     }
 
@@ -150,7 +155,8 @@ impl Switch {
         let mut len = run.bytes();
         if header.kind() == kind::PACKED {
             len = header.stride();
-            run = Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
+            run =
+                Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
         }
         // Finding a run of small frames has fetched it already, and large bodies copy at full speed.
         if run.count > 1 && header.stride() > CACHE_LINE_BYTES && run.step < LARGE_BODY_BYTES {

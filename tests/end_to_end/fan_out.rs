@@ -1,6 +1,6 @@
-//! Runs that reach several queues through the router's pool.
+//! Runs of messages on their way through the router's pool, and the memory that fan-out takes.
 
-use crate::common::{Daemon, PATIENCE, assert_mentions, counts, drain};
+use crate::common::{Daemon, PATIENCE, assert_mentions, counts, drain, receive};
 use ringway_ipc::{Connection, Consumer, Error, ExchangeType, Publisher, Route};
 
 with_one_and_three_routers!(
@@ -9,6 +9,7 @@ with_one_and_three_routers!(
     a_consumer_can_finish_its_ring_after_its_queue_is_deleted,
     memory_that_back_pressure_cannot_bound_has_a_ceiling,
     routes_that_are_dropped_inside_a_batch_keep_their_meaning,
+    many_messages_of_any_size_arrive_one_by_one_live_or_from_the_backlog,
     a_message_larger_than_a_lap_finds_room_in_an_empty_ring,
 );
 
@@ -22,10 +23,16 @@ fn fan_out(daemon: &Daemon, queues: usize) -> (Connection, Vec<String>) {
     (connection, names)
 }
 
-/// Publishes `numbers` as one batch. A body is its number, `words` times.
+/// Publishes `numbers` as one batch, packed if they are a multiple of three. A body is its number, `words` times.
 fn publish(publisher: &mut Publisher, route: &Route, numbers: std::ops::Range<u64>, words: usize) {
+    let (count, mut bodies) = (numbers.clone().count(), numbers.map(|number| number.to_le_bytes().repeat(words)));
+    if count % 3 == 0 {
+        return publisher
+            .publish_many(route, 8 * words, count, |body| body.copy_from_slice(&bodies.next().unwrap()))
+            .unwrap();
+    }
     let mut batch = publisher.batch();
-    numbers.for_each(|number| batch.publish(route, number.to_le_bytes().repeat(words)).unwrap());
+    bodies.for_each(|body| batch.publish(route, body).unwrap());
 }
 
 /// Receives `count` messages, which must be the next numbers, and shows each to `also`.
@@ -148,5 +155,31 @@ fn a_message_larger_than_a_lap_finds_room_in_an_empty_ring(routers: usize) {
     for len in [10 << 10, 60 << 10, 100, 3 << 20, 3 << 20, 3 << 20, 10, 16 << 20, 5, 16 << 20] {
         publisher.try_publish(("x", ""), vec![0; len]).unwrap();
         publisher.wait_for_confirms().unwrap();
+    }
+}
+
+fn many_messages_of_any_size_arrive_one_by_one_live_or_from_the_backlog(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let (connection, names) = fan_out(&daemon, 2);
+    let (mut publisher, route) = (connection.publisher().unwrap(), connection.prepare("x", "k").unwrap());
+    let mut live = connection.consume(&names[0]).unwrap();
+    let mut sent = Vec::new();
+    for (len, count) in [(0, 3), (1, 2000), (16, 1), (17, 2), (32, 0), (4096, 5), (4097, 5), (100, 500)] {
+        let fill = |body: &mut [u8]| {
+            body.fill(sent.len() as u8);
+            sent.push(body.to_vec());
+        };
+        publisher.publish_many(&route, len, count, fill).unwrap();
+    }
+    publisher.wait_for_confirms().unwrap();
+    assert_eq!((publisher.confirmed(), sent.len()), (2516, 2516));
+    sent.iter().for_each(|body| assert_eq!(receive(&mut live).body(), body));
+    assert_eq!(drain(&connection, &names[1], |message| message.body().to_vec()), sent);
+
+    connection.delete_exchange("x").unwrap();
+    publisher.publish_many(&route, 1, 2, |body| body[0] = 9).unwrap();
+    for sequence in [2517, 2518] {
+        let Err(Error::Rejected(returned)) = publisher.wait_for_confirms() else { panic!("it was accepted") };
+        assert_eq!((returned.sequence, returned.body), (sequence, vec![9]));
     }
 }

@@ -65,11 +65,16 @@ fn a_publisher_of_impossible_frames_is_dropped_alone() {
         to_q(Header::new(kind::MESSAGE, 1, 0, 0, 0)),
         to_q(Header::new(kind::MESSAGE, 99, 0, 0, 0)),
     ];
+    for (len, total) in [(0u32, 32), (17, 48), (16, 0), (16, 1 << 20), (u32::MAX, 32), (1008, 1008)] {
+        frames.push([&Header::new(kind::PACKED, 2, 0, 4, total).to_bytes()[..], &len.to_ne_bytes()].concat());
+    }
     let mut random = fastrand::Rng::with_seed(1);
     frames.extend((0..50).map(|_| Vec::from_iter((0..4096).map(|_| random.u8(..)))));
 
     for frame in &frames {
         let mut client = RawClient::connect(&daemon);
+        // This is route 2, as the one before has been given back.
+        client.call(&Request::PrepareRoute { exchange: "".into(), key: "q".into(), dropped: Vec::new() });
         let rings = client.call(&Request::OpenPublisher);
         client.write(&rings[0], frame);
         client.expect_to_be_dropped();
@@ -105,4 +110,21 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     publish(5000);
     client.expect_to_be_dropped();
     assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 5003]);
+}
+
+#[derive(rkyv::Archive, rkyv::Serialize)]
+#[rkyv(serialize_bounds(__S: rkyv::ser::Writer), bytecheck(bounds(__C: rkyv::validation::ArchiveContext, __C::Error: rkyv::rancor::Source)))]
+struct Chain(#[rkyv(omit_bounds)] Option<Box<Chain>>);
+
+#[test]
+fn an_archive_that_nests_too_deep_is_an_error_and_no_stack_overflow() {
+    let daemon = Daemon::start(&[]);
+    let connection = daemon.with_queues(&["q"]);
+    let mut publisher = connection.publisher().unwrap();
+    for depth in [200, 300] {
+        publisher
+            .publish_archived(("", "q"), &(0..depth).fold(Chain(None), |rest, _| Chain(Some(Box::new(rest)))))
+            .unwrap();
+    }
+    assert_eq!(drain(&connection, "q", |message| message.archived::<Chain>().is_ok()), [true, false]);
 }

@@ -113,7 +113,13 @@ impl Publisher {
     /// body in place. Small ones share one header on their way to the router, so this is the quickest
     /// way to publish. After an error, [`Publisher::published`] tells how many went.
     #[inline(always)]
-    pub fn publish_many(&mut self, route: &Route, len: usize, count: usize, mut fill: impl FnMut(&mut [u8])) -> Result<()> {
+    pub fn publish_many(
+        &mut self,
+        route: &Route,
+        len: usize,
+        count: usize,
+        mut fill: impl FnMut(&mut [u8]),
+    ) -> Result<()> {
         let mut batch = self.batch();
         if !(1..=MAX_PACKED_BYTES / 2).contains(&len) {
             for _ in 0..count {

@@ -127,7 +127,13 @@ fn a_run_becomes_visible_at_once_with_its_own_headers() {
     let write: Write = |writer, header, bodies| {
         let gap = header.stride() - header.body_len();
         let source = bodies.join(&[0xee; 2 * HEADER_BYTES][..gap]);
-        writer.append_run(&Run { header, metadata: &[], bodies: source[..].into(), step: header.stride(), count: bodies.len() });
+        writer.append_run(&Run {
+            header,
+            metadata: &[],
+            bodies: source[..].into(),
+            step: header.stride(),
+            count: bodies.len(),
+        });
         writer.commit();
     };
     check(write, BATCHES);

@@ -106,6 +106,10 @@ impl<'a> Span<'a> {
         Span { offset: self.offset + offset, len, ..self }
     }
 
+    pub fn chunks(self) -> impl Iterator<Item = u128> {
+        self.to_vec().as_chunks().0.to_vec().into_iter().map(u128::from_le_bytes)
+    }
+
     pub fn to_vec(self) -> Vec<u8> {
         let range = self.offset..self.offset + self.len;
         match self.source {
