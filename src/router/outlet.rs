@@ -45,8 +45,8 @@ pub struct Outlet {
     writer: Writer,
     taken: u64,
     fence: Fence,
-    /// The route that the last frame came by. The consumer knows it.
-    last_route: Option<Arc<RouteName>>,
+    /// The route that the last frame came by. It is in `routes`, so no other has its address.
+    last_route: usize,
     /// What the consumer takes each route id to mean.
     routes: HashMap<u32, Arc<RouteName>>,
     /// Earlier meanings that frames in the ring may still have: where each ended, its id, the name.
@@ -71,7 +71,7 @@ impl Outlet {
             writer,
             taken: 0,
             fence,
-            last_route: None,
+            last_route: 0,
             routes: HashMap::default(),
             former_routes: VecDeque::new(),
             leases: VecDeque::new(),
@@ -261,7 +261,7 @@ impl Outlet {
             }
             self.writer.append_run(&definition);
         }
-        self.last_route = Some(route.clone());
+        self.last_route = Arc::as_ptr(route).addr();
         true
     }
 
@@ -299,7 +299,7 @@ impl queue::Outlet for Outlet {
     #[inline(always)]
     fn offer(&mut self, parcel: Parcel<'_>, context: &mut Context) -> usize {
         if let Some(route) = parcel.route
-            && !self.last_route.as_ref().is_some_and(|last| Arc::ptr_eq(last, route))
+            && self.last_route != Arc::as_ptr(route).addr()
             && !self.introduce(parcel.run.header.route(), route, context)
         {
             return 0;

@@ -213,6 +213,10 @@ impl Queues {
         for id in self.touched.drain(..) {
             if let Slot::Here(resident) = &mut self.slots[id.0 as usize] {
                 resident.touched = false;
+                // Waiting for its turn, a backlog that is one of many would fill faster than it drains.
+                if resident.queue.awaits_room() {
+                    resident.queue.drain(DRAIN_BYTES, &mut self.context);
+                }
                 finish(id, resident, &mut self.waiting);
             }
         }
