@@ -27,19 +27,20 @@ impl Budget {
     /// With nothing used.
     pub fn new(limits: &Limits) -> Arc<Budget> {
         let Limits { max_backlog_bytes: max_bytes, max_queue_bytes, .. } = *limits;
-        let ceiling_bytes = max_bytes.saturating_mul(2).saturating_add(CEILING_SLACK_BYTES);
+        let ceiling_bytes =
+            max_bytes.saturating_mul(2).saturating_add(CEILING_SLACK_BYTES.max(2 * limits.max_message_bytes));
         Arc::new(Budget { used_bytes: CachePadded::default(), max_bytes, ceiling_bytes, max_queue_bytes })
     }
 
     /// Checks that copying `bytes` to each of `queues` is safe.
     ///
-    /// Holding publishers back cannot stop a stream of new ones, nor one message that fans out to
-    /// more memory than there is. So past twice the budget, messages that would add much to it or go
-    /// to a full queue are sent back.
+    /// Holding publishers back cannot stop a stream of new ones, nor large messages for many queues
+    /// that are not yet full. So past twice the budget, only small messages for queues that are not
+    /// full are taken, and the others are sent back.
     #[inline(always)]
     pub fn admit(&self, bytes: usize, queues: usize, any_is_full: impl FnOnce() -> bool) -> Result<(), Limit> {
         let (needed, ceiling) = (self.used_bytes.load(Relaxed) + bytes * queues, self.ceiling_bytes);
-        if needed <= ceiling || (queues == 1 || bytes <= ALWAYS_ALLOWED_BYTES) && !any_is_full() {
+        if needed <= ceiling || queues == 0 || bytes <= ALWAYS_ALLOWED_BYTES && !any_is_full() {
             return Ok(());
         }
         Limit::check("the memory of all backlogs with this message", needed, ceiling, "--max-backlog-bytes")
@@ -87,6 +88,16 @@ impl Drop for Gauge {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn past_the_ceiling_only_small_messages_for_open_queues_are_taken() {
+        let budget = Budget::new(&Limits::default());
+        let hog = budget.gauge();
+        hog.set(budget.ceiling_bytes);
+        let takes = |bytes, queues, full| budget.admit(bytes, queues, || full).is_ok();
+        assert!(takes(100, 1000, false) && takes(1 << 20, 0, false));
+        assert!(!takes(100, 1, true) && !takes(1 << 20, 1, false));
+    }
 
     #[test]
     fn a_spent_budget_spares_small_queues_and_frees_the_others_when_it_recovers() {

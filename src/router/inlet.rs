@@ -1,6 +1,6 @@
 //! The router's end of an ingress ring, and what it owes that publisher.
 //!
-//! Committed frames are always routed. A publisher that feeds a full queue is held back only by not
+//! Committed frames are always read. A publisher that feeds a full queue is held back only by not
 //! being given ring space or confirms, so its control calls and its death never wait for a consumer.
 
 use super::link::LinkOut;

@@ -235,7 +235,7 @@ impl Outlet {
         }
         let lagging = self.ahead.len() > CHECKPOINTS_PER_LAP / 2;
         // A slow worker that has only just come is not handed a whole backlog that others could share.
-        let starts_to_lag = !has_room && !self.has_lagged && self.has_wrapped;
+        let starts_to_lag = (lagging || !has_room) && !self.has_lagged && self.has_wrapped;
         if starts_to_lag || has_room && self.has_lagged {
             self.has_lagged = true;
             self.writer.set_lap_bytes(context.laps.share(&mut self.lap, stride));

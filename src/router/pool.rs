@@ -1,4 +1,4 @@
-//! One copy of a run, with no headers, for however many consumers it goes to.
+//! One copy of a run, which needs no headers, for however many consumers it goes to.
 //!
 //! The router copies the bodies into a region that its consumers map read-only, and each delivery
 //! ring gets a single frame that points at them. A chunk of the region is reused once no ring holds a

@@ -8,7 +8,7 @@ use ringway_ipc::shm::ring::{Reader, Writer};
 use std::io;
 use std::os::fd::OwnedFd;
 
-/// The lap to which a publisher may grow its ring, and so the most that it overshoots a full queue by.
+/// The lap to which a publisher may grow its ring, and so about what it overshoots a full queue by.
 pub const INGRESS_LAP_BYTES: usize = 1 << 20;
 const LINK_LAP_BYTES: usize = 512 << 10;
 /// Covers headers, padding, and the wrapping of a returned message.

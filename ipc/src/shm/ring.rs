@@ -6,7 +6,7 @@
 //! first of their marks is stored last. If the writer dies, the reader sees exactly what it committed.
 //!
 //! A ring's *capacity* is large enough for the largest message, but the writer wraps early, at the
-//! end of its *lap*. Only the lap is ever touched, so memory and cache use follow the traffic, and
+//! end of its *lap*. Only a very large frame goes beyond it, so memory and cache use follow the traffic, and
 //! the writer can change its lap at any time without telling the reader.
 //!
 //! A *position* counts bytes, skipped ones included, and wraps. `written - released` lies in
