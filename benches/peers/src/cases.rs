@@ -106,6 +106,8 @@ const PEERS: &[Peer] = &[
         ("latency-32", "term=16m fragments=1"),
         ("latency-4096", "term=1m fragments=1"),
         ("throughput-32", "backoff=1000"),
+        // Quicker between cores that share no cache.
+        ("throughput-32-long-term", "backoff=1000 term=16m"),
         ("throughput-256", "backoff=1000"),
         ("throughput-4096", "backoff=200"),
         ("throughput-65536", "backoff=200 payload=65472"),

@@ -15,6 +15,8 @@ struct Target {
 }
 
 const RATE: &str = "deliveries_per_s";
+const AERON_RATE: &[(&str, &str)] =
+    &[("aeron", "throughput-32"), ("aeron-embedded", "throughput-32"), ("aeron-embedded", "throughput-32-long-term")];
 const NATS_RATE: &[(&str, &str)] = &[("nats", "throughput-32")];
 
 macro_rules! aeron {
@@ -25,8 +27,8 @@ macro_rules! aeron {
 
 #[rustfmt::skip]
 const TARGETS: &[Target] = &[
-    Target { label: "32 B, committed singly", scenario: "throughput-32", metric: RATE, rivals: aeron!("throughput-32"), must: 1.0, goal: 2.0 },
-    Target { label: "32 B, batches of 64", scenario: "throughput-32-batched", metric: RATE, rivals: aeron!("throughput-32"), must: 1.5, goal: 3.0 },
+    Target { label: "32 B, committed singly", scenario: "throughput-32", metric: RATE, rivals: AERON_RATE, must: 1.0, goal: 2.0 },
+    Target { label: "32 B, batches of 64", scenario: "throughput-32-batched", metric: RATE, rivals: AERON_RATE, must: 1.5, goal: 3.0 },
     Target { label: "256 B", scenario: "throughput-256", metric: RATE, rivals: aeron!("throughput-256"), must: 0.7, goal: 2.0 },
     Target { label: "4 KiB", scenario: "throughput-4096", metric: RATE, rivals: aeron!("throughput-4096"), must: 0.7, goal: 1.3 },
     Target { label: "1 to 8 queues, 32 B", scenario: "fanout-32", metric: RATE, rivals: aeron!("fanout-32"), must: 1.0, goal: 2.0 },
