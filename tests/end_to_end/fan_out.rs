@@ -37,16 +37,15 @@ fn publish(publisher: &mut Publisher, route: &Route, numbers: std::ops::Range<u6
 
 /// Receives `count` messages, which must be the next numbers, and shows each to `also`.
 fn expect(consumer: &mut Consumer, next: &mut u64, count: u64, mut also: impl FnMut(u64, ringway_ipc::Message<'_>)) {
-    let end = *next + count;
-    while *next < end {
+    let mut left = count as usize;
+    while left > 0 {
         assert!(consumer.wait(PATIENCE).unwrap());
-        let max = 1000.min(end - *next) as usize;
         let check = |message: ringway_ipc::Message<'_>| {
             assert!(message.body().chunks(8).all(|word| word == next.to_le_bytes()), "message {next} is wrong");
             also(*next, message);
             *next += 1;
         };
-        consumer.try_recv_many(max, check).unwrap();
+        left -= consumer.try_recv_many(left.min(1000), check).unwrap();
     }
 }
 
