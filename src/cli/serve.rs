@@ -104,7 +104,7 @@ limit_flags! {
 impl Serve {
     pub fn run(self, target: &Target) -> Result<()> {
         // The subscriber would report a closed stderr on stderr, and panic.
-        let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+        let logger = tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).log_internal_errors(false);
         logger.with_target(false).with_max_level(self.log_level).init();
         if self.data_dir.is_some() {
             warn("--data-dir is not used: nothing is stored on disk yet, so queues and messages die with the daemon");

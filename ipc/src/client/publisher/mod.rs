@@ -1,23 +1,28 @@
 //! Publishing.
 
+mod progress;
+mod uncommitted;
+
+pub use uncommitted::{Batch, Claim};
+
 use super::envelope::{Address, Envelope, PropertySource, Route};
 use super::inbox::{self, Inbox};
 use super::message::Returned;
 use super::returns::Returns;
 use super::session::{Session, unexpected};
-use super::wait::{Condition, Deadline, Waiter};
+use super::wait::{Deadline, Waiter};
 use crate::control::{Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::properties;
 use crate::shm::frame::{Header, MAX_PACKED_BYTES, Metadata, align, kind};
 use crate::shm::ring::Writer;
-use crate::shm::signals::{Fence, SleepFlag, notice};
+use crate::shm::signals::{Fence, notice};
 use foldhash::HashSet;
+use progress::{Change, Progress};
 use rkyv::api::high::HighSerializer;
 use rkyv::rancor::BoxedError;
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::util::AlignedVec;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
@@ -185,8 +190,7 @@ impl Publisher {
 
     /// How many of them are confirmed: in every queue that they are routed to, unroutable, or sent back.
     pub fn confirmed(&self) -> u64 {
-        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
-        self.writer.signals().receipts.0.confirmed.load(Acquire)
+        Progress::of(self).confirmed
     }
 
     /// Waits until all that was published is confirmed. If the daemon could not accept a message,
@@ -406,118 +410,5 @@ impl Drop for Publisher {
 impl std::fmt::Debug for Publisher {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_struct("Publisher").field("published", &self.published).finish_non_exhaustive()
-    }
-}
-
-/// How far the router has come.
-#[derive(Clone, Copy, PartialEq)]
-struct Progress {
-    released: Result<u64, crate::shm::ring::Corrupt>,
-    confirmed: u64,
-}
-
-impl Progress {
-    fn of(publisher: &Publisher) -> Progress {
-        Progress::read(&publisher.writer)
-    }
-
-    fn read(writer: &Writer) -> Progress {
-        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
-        Progress { released: writer.released(), confirmed: writer.signals().receipts.0.confirmed.load(Acquire) }
-    }
-}
-
-struct Change<'a> {
-    writer: &'a Writer,
-    returns: &'a Inbox,
-    seen: Progress,
-}
-
-impl Condition for Change<'_> {
-    fn holds(&self) -> bool {
-        Progress::read(self.writer) != self.seen
-            || self.writer.signals().notices() & notice::CLOSED != 0
-            || self.returns.has_frame()
-    }
-
-    fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
-        [&self.writer.signals().writer_asleep.0, &self.returns.signals().attention.0.reader_asleep].into_iter()
-    }
-
-    fn check_alive(&self) -> Result<()> {
-        self.returns.session.check_alive()
-    }
-}
-
-/// Room for one body in the ring. It holds old bytes until written. Dropping it publishes nothing.
-#[must_use = "nothing is published until the claim is committed"]
-pub struct Claim<'a> {
-    publisher: &'a mut Publisher,
-    header: Header,
-}
-
-impl Claim<'_> {
-    /// The body, to be written. It starts on a multiple of 16.
-    #[inline(always)]
-    pub fn body(&mut self) -> &mut [u8] {
-        self.publisher.writer.claim_body(self.header)
-    }
-
-    /// Publishes the message.
-    #[inline(always)]
-    pub fn commit(self) {
-        let publisher = self.publisher;
-        publisher.published += 1;
-        if publisher.batching {
-            publisher.writer.append(self.header);
-        } else {
-            publisher.writer.append_committed(self.header);
-            publisher.after_commit();
-        }
-    }
-
-    #[inline(always)]
-    fn fill(mut self, body: &[u8]) {
-        self.body().copy_from_slice(body);
-        self.commit();
-    }
-}
-
-/// A [`Publisher`] that hands its messages over when the batch is committed or dropped.
-///
-/// It is no transaction: when the ring fills or wraps, what the batch holds so far goes early.
-pub struct Batch<'a> {
-    publisher: &'a mut Publisher,
-    nested: bool,
-}
-
-impl Batch<'_> {
-    /// Hands the messages over.
-    #[inline(always)]
-    pub fn commit(self) {}
-}
-
-impl Drop for Batch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !self.nested {
-            self.publisher.batching = false;
-            self.publisher.hand_over();
-        }
-    }
-}
-
-impl Deref for Batch<'_> {
-    type Target = Publisher;
-
-    fn deref(&self) -> &Publisher {
-        self.publisher
-    }
-}
-
-impl DerefMut for Batch<'_> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Publisher {
-        self.publisher
     }
 }

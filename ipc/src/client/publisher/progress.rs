@@ -1,0 +1,50 @@
+//! What a blocked publisher waits for.
+
+use super::Publisher;
+use crate::client::inbox::Inbox;
+use crate::client::wait::Condition;
+use crate::error::Result;
+use crate::shm::ring::{Corrupt, Writer};
+use crate::shm::signals::{SleepFlag, notice};
+use std::sync::atomic::Ordering::Acquire;
+
+/// How far the router has come.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Progress {
+    pub released: Result<u64, Corrupt>,
+    pub confirmed: u64,
+}
+
+impl Progress {
+    pub fn of(publisher: &Publisher) -> Progress {
+        Progress::read(&publisher.writer)
+    }
+
+    fn read(writer: &Writer) -> Progress {
+        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
+        Progress { released: writer.released(), confirmed: writer.signals().receipts.0.confirmed.load(Acquire) }
+    }
+}
+
+/// Holds once the router has done anything since `seen`.
+pub struct Change<'a> {
+    pub writer: &'a Writer,
+    pub returns: &'a Inbox,
+    pub seen: Progress,
+}
+
+impl Condition for Change<'_> {
+    fn holds(&self) -> bool {
+        Progress::read(self.writer) != self.seen
+            || self.writer.signals().notices() & notice::CLOSED != 0
+            || self.returns.has_frame()
+    }
+
+    fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
+        [&self.writer.signals().writer_asleep.0, &self.returns.signals().attention.0.reader_asleep].into_iter()
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.returns.session.check_alive()
+    }
+}
