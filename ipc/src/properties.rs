@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Limit};
 use crate::shm::frame::{MAX_NAME_BYTES, MAX_PROPERTIES_BYTES};
-use crate::table::{self, MAX_NESTING, Table};
+use crate::table::{self, MAX_NESTING, Table, big_endian};
 use std::ops::Range;
 
 /// The properties of a message, as AMQP 0-9-1 defines them. Text is at most 255 bytes.
@@ -44,10 +44,6 @@ const fn widths(index: usize) -> (usize, usize) {
         TIMESTAMP => (0, 8),
         _ => (1, 0),
     }
-}
-
-fn big_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
 /// Calls `visit` with the index and the place of each property that is present. `None` if malformed.

@@ -183,6 +183,12 @@ impl fmt::Debug for Table {
     }
 }
 
+/// A number of any width up to 8 bytes, as AMQP writes it.
+#[inline]
+pub(crate) fn big_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
 /// A value that is still encoded.
 #[derive(Clone, Copy)]
 pub struct RawValue<'a> {
@@ -230,7 +236,7 @@ impl<'a> RawValue<'a> {
     }
 
     fn decode_within(self, depth_left: usize) -> Value {
-        let number = || self.bytes.iter().fold(0u64, |number, &byte| number << 8 | u64::from(byte));
+        let number = || big_endian(self.bytes);
         match self.tag {
             b't' => Value::Bool(number() != 0),
             b'b' => Value::I8(number() as i8),

@@ -19,11 +19,7 @@ impl Router {
             let inlets = || router.inlets.iter().filter(|inlet| inlet.origin.client == client && inlet.has_frames());
             let starts =
                 starts.get_or_insert_with(|| inlets().map(|inlet| (inlet.id, inlet.reader.position())).collect());
-            starts.retain(|&(id, start)| {
-                let unfinished =
-                    |inlet: &Inlet| inlet.reader.position().wrapping_sub(start) <= inlet.reader.capacity() as u64;
-                inlets().any(|inlet| inlet.id == id && unfinished(inlet))
-            });
+            starts.retain(|&(id, start)| inlets().any(|inlet| inlet.id == id && !inlet.reader.is_a_ring_past(start)));
             router.warm_up(if starts.is_empty() { 0 } else { usize::MAX });
             starts.is_empty().then_some(())
         }

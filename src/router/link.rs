@@ -8,7 +8,7 @@ use super::Doorbell;
 use super::rings::RingSizes;
 use crate::topology::QueueId;
 use ringway_ipc::shm::frame::{Header, Run, kind};
-use ringway_ipc::shm::ring::{Reader, Writer};
+use ringway_ipc::shm::ring::{Reader, Writer, before};
 use ringway_ipc::shm::signals::Fence;
 use std::io;
 
@@ -81,7 +81,7 @@ impl LinkOut {
 
     /// Whether all before `position` is in its queues.
     pub fn has_delivered(&self, position: u64) -> bool {
-        self.released().wrapping_sub(position) as i64 >= 0
+        !before(self.released(), position)
     }
 
     fn released(&self) -> u64 {

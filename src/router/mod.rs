@@ -223,9 +223,7 @@ impl Router {
         // A job sees every message that another router had routed before the job was given.
         for link in &mut self.links {
             let start = link.reader.position();
-            while link.reader.position().wrapping_sub(start) <= link.reader.capacity() as u64
-                && self.switch.drain_link(link) > 0
-            {}
+            while !link.reader.is_a_ring_past(start) && self.switch.drain_link(link) > 0 {}
         }
         let done = job(self);
         self.job = (!done).then_some(job);

@@ -12,7 +12,7 @@ use crate::queue::{self, Backlog, Parcel, Pooled, RouteName};
 use foldhash::HashMap;
 use ringway_ipc::shm::frame::{Header, PooledRun, Run, align, flag, kind};
 use ringway_ipc::shm::memory::Span;
-use ringway_ipc::shm::ring::{Corrupt, Writer};
+use ringway_ipc::shm::ring::{Corrupt, Writer, before};
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -34,11 +34,6 @@ pub struct Context {
 struct Checkpoint {
     position: u64,
     taken: u64,
-}
-
-/// Whether position `a` comes before position `b`. Positions wrap.
-fn before(a: u64, b: u64) -> bool {
-    (a.wrapping_sub(b) as i64) < 0
 }
 
 pub struct Outlet {

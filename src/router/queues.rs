@@ -267,7 +267,7 @@ fn finish(id: QueueId, resident: &mut Resident, waiting: &mut Vec<QueueId>) {
 const MAX_OBSTACLES: usize = 16;
 
 #[inline]
-pub fn note_if_full(obstacles: &mut Vec<Obstacle>, id: QueueId, gauge: &Arc<Gauge>) {
+fn note_if_full(obstacles: &mut Vec<Obstacle>, id: QueueId, gauge: &Arc<Gauge>) {
     if gauge.is_full()
         && obstacles.len() < MAX_OBSTACLES
         && obstacles.iter().all(|(_, known)| !Arc::ptr_eq(known, gauge))

@@ -74,7 +74,7 @@ impl Switch {
             let Some(header) = inlet.reader.peek()? else { break };
             if header.kind() == kind::WRAP {
                 inlet.reader.wrap();
-                if inlet.reader.position().wrapping_sub(inlet.released) > inlet.reader.capacity() as u64 {
+                if inlet.reader.is_a_ring_past(inlet.released) {
                     return Err(Corrupt("it wrote past the space that it was given"));
                 }
                 bytes += header.stride();

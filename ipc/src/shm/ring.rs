@@ -33,6 +33,12 @@ const OWNED_STEP_BYTES: usize = 2048;
 /// About as far as a reader gets in the time that a line takes between distant cores.
 const READ_AHEAD_BYTES: usize = 1536;
 
+/// Whether position `a` comes before position `b`. Positions wrap.
+#[inline]
+pub fn before(a: u64, b: u64) -> bool {
+    (a.wrapping_sub(b) as i64) < 0
+}
+
 /// The other side wrote something impossible.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, thiserror::Error)]
 #[error("corrupt ring: {0}")]
@@ -359,6 +365,12 @@ impl Reader {
     #[inline(always)]
     pub fn position(&self) -> u64 {
         first_position(self.capacity()).wrapping_add(self.earlier_laps).wrapping_add(self.offset as u64)
+    }
+
+    /// Whether it has read further beyond an earlier position than the ring can hold at once.
+    #[inline]
+    pub fn is_a_ring_past(&self, position: u64) -> bool {
+        self.position().wrapping_sub(position) > self.capacity() as u64
     }
 
     /// Whether [`Reader::peek`] would find anything.

@@ -190,7 +190,7 @@ impl Publisher {
 
     /// How many of them are confirmed: in every queue that they are routed to, unroutable, or sent back.
     pub fn confirmed(&self) -> u64 {
-        Progress::of(self).confirmed
+        progress::confirmed(&self.writer)
     }
 
     /// Waits until all that was published is confirmed. If the daemon could not accept a message,

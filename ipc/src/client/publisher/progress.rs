@@ -8,6 +8,12 @@ use crate::shm::ring::{Corrupt, Writer};
 use crate::shm::signals::{SleepFlag, notice};
 use std::sync::atomic::Ordering::Acquire;
 
+/// How many messages the router has confirmed.
+pub fn confirmed(writer: &Writer) -> u64 {
+    // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
+    writer.signals().receipts.0.confirmed.load(Acquire)
+}
+
 /// How far the router has come.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Progress {
@@ -21,8 +27,7 @@ impl Progress {
     }
 
     fn read(writer: &Writer) -> Progress {
-        // ORDERING(receipts): pairs with the router's Release store of `confirmed`.
-        Progress { released: writer.released(), confirmed: writer.signals().receipts.0.confirmed.load(Acquire) }
+        Progress { released: writer.released(), confirmed: confirmed(writer) }
     }
 }
 
