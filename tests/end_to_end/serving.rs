@@ -206,3 +206,19 @@ fn a_hundred_thousand_bindings_import_within_100_mib() {
     let peak = status_field(proc_directory(&daemon), "VmHWM");
     assert!(peak.trim_end_matches(" kB").parse::<u64>().unwrap() < 100 << 10, "{peak}");
 }
+
+#[test]
+fn spinning_routers_and_clients_deliver_time_out_and_notice_the_daemons_death() {
+    use std::time::Duration;
+
+    let mut daemon = Daemon::start(&["--wait", "spin"]);
+    let connection = daemon.options().wait_strategy(ringway_ipc::WaitStrategy::Spin).open().unwrap();
+    connection.declare_queue("q").unwrap();
+    let (mut publisher, mut consumer) = (connection.publisher().unwrap(), connection.consume("q").unwrap());
+    publisher.publish(("", "q"), "spun").unwrap();
+    publisher.wait_for_confirms().unwrap();
+    assert_eq!(crate::common::receive(&mut consumer).body(), b"spun");
+    assert!(consumer.recv_timeout(Duration::from_millis(20)).unwrap().is_none());
+    daemon.process.kill();
+    assert!(matches!(consumer.recv_timeout(crate::common::PATIENCE), Err(Error::Disconnected)));
+}
