@@ -1,6 +1,7 @@
 //! Everything that can go wrong. Names are shown quoted and escaped, so messages are safe to print.
 
 use crate::client::Returned;
+use crate::reports::Blockage;
 use crate::shm::frame::MAX_NAME_BYTES;
 use rkyv::{Archive, Deserialize, Serialize};
 use std::path::PathBuf;
@@ -50,11 +51,8 @@ pub enum Error {
     Full,
 
     /// A publisher's timeout ran out while these queues were full.
-    #[error(
-        "timed out because {} full: consume from it, purge it, or raise --max-queue-bytes or --max-backlog-bytes",
-        describe_queues(queues)
-    )]
-    Blocked { queues: Vec<String> },
+    #[error("timed out because {}", describe_blockages(queues))]
+    Blocked { queues: Vec<Blockage> },
 
     #[error("timed out waiting for the daemon: check that it is not stopped or starved of CPU")]
     TimedOut,
@@ -78,10 +76,11 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-fn describe_queues(queues: &[String]) -> String {
-    match queues {
-        [first, others @ ..] if !others.is_empty() => format!("queue {first:?} and {} more are", others.len()),
-        _ => format!("queue {:?} is", queues.concat()),
+fn describe_blockages(queues: &[Blockage]) -> String {
+    let first = queues.first().map(Blockage::to_string).unwrap_or_default();
+    match queues.len() {
+        0 | 1 => first,
+        all => format!("{all} queues are full. Of them, {first}"),
     }
 }
 
@@ -125,6 +124,18 @@ pub enum Refusal {
     /// It exists with other settings, is in use, or is not empty. AMQP's 406.
     #[error("{0}")]
     Conflict(String),
+
+    /// The queue is exclusive to another connection. AMQP's 405.
+    #[error("{0}")]
+    Locked(String),
+
+    /// An exclusive consumer stands in the way, or others stand in the way of one. AMQP's 403.
+    #[error("{0}")]
+    InUse(String),
+
+    /// A queue whose overflow is `reject-publish` did not take the message. Its other queues did.
+    #[error("queue {0:?} is at its length limit, and rejects what is published: consume from it, or raise the limit")]
+    QueueFull(String),
 
     /// An argument, header or definitions file makes no sense.
     #[error("{0}")]

@@ -23,6 +23,7 @@
 compile_error!("Ringway needs 64-bit, little-endian Linux");
 
 mod client;
+mod consume_options;
 mod declarations;
 mod error;
 mod reports;
@@ -41,11 +42,15 @@ pub use client::{
     Batch, Claim, ConnectOptions, Connection, Consumer, Delivery, Envelope, Message, Publisher, Returned, Route,
     wait_any,
 };
+pub use consume_options::ConsumeOptions;
 pub use declarations::{Binding, DeleteIf, Destination, Exchange, ExchangeType, Queue};
 pub use error::{Error, Limit, Refusal, Result};
 #[doc(inline)]
 pub use properties::Properties;
-pub use reports::{ClientStatus, ExchangeStatus, Explanation, Hop, ImportReport, NearMiss, QueueCounts, QueueStatus};
+pub use reports::{
+    Blockage, ClientStatus, ConsumerStatus, DeclaredQueue, ExchangeStatus, Explanation, Fullness, Hop, ImportReport,
+    NearMiss, QueueCounts, QueueStatus,
+};
 pub use rkyv;
 #[doc(inline)]
 pub use shm::backoff::WaitStrategy;

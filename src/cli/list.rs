@@ -86,7 +86,7 @@ fn exchange_json(ExchangeStatus { exchange, bindings, unroutable }: &ExchangeSta
     })
 }
 
-fn queue_json(QueueStatus { queue, router, counts }: &QueueStatus) -> Value {
+fn queue_json(QueueStatus { queue, router, counts, .. }: &QueueStatus) -> Value {
     json!({
         "name": queue.name,
         "durable": queue.durable,
@@ -100,7 +100,7 @@ fn queue_json(QueueStatus { queue, router, counts }: &QueueStatus) -> Value {
         "settled": counts.settled,
         "purged": counts.purged,
         "backlog_bytes": counts.backlog_bytes,
-        "full": counts.full,
+        "full": counts.full.is_some(),
         "router": router,
     })
 }
@@ -123,6 +123,6 @@ fn client_json(client: &ClientStatus) -> Value {
         "vhost": client.vhost,
         "publishers": client.publishers,
         "consuming": client.consuming,
-        "blocked_by": client.blocked_by,
+        "blocked_by": Vec::from_iter(client.blocked_by.iter().map(|blockage| &blockage.queue)),
     })
 }

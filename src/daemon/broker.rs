@@ -70,7 +70,9 @@ impl Broker {
             }
             Request::CheckExchange(name) => self.topology.check_publishable(vhost, &name).map(done),
             Request::DeclareQueue(queue) => {
-                self.change(|topology| topology.declare_queue(vhost, queue)).map(Reply::Names)
+                let name = queue.name.clone();
+                let declared = self.change(|topology| topology.declare_queue(vhost, queue));
+                declared.map(|warnings| Reply::Declared(ringway_ipc::DeclaredQueue { name, warnings }))
             }
             Request::DeleteQueue(name, only_if) => self.delete_queue(vhost, &name, only_if).map(Reply::Count),
             Request::Purge(name) => self.purge(vhost, &name).map(Reply::Count),
@@ -100,8 +102,13 @@ impl Broker {
                 self.close_publisher(client, id);
                 Ok(Reply::Done)
             }
-            Request::WhyBlocked(id) => Ok(Reply::Names(self.why_blocked(id))),
-            Request::OpenConsumer(queue) => return self.open_consumer(client, &queue),
+            Request::WhyBlocked(id) => Ok(Reply::Blocked(self.why_blocked(id))),
+            Request::OpenConsumer { queue, mode: ringway_ipc::control::Mode::InOrder, .. } => {
+                return self.open_consumer(client, &queue);
+            }
+            Request::OpenConsumer { .. } | Request::Get(_) | Request::Cancel(_) => {
+                Err(Refusal::Invalid("this daemon settles in order only".into()))
+            }
             Request::CloseConsumer { id, unseen_from } => {
                 self.close_consumer(client, id, unseen_from);
                 Ok(Reply::Done)

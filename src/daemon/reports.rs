@@ -39,7 +39,14 @@ impl Broker {
             });
             list.extend(slice.iter().enumerate().filter_map(|(index, &id)| {
                 let (queue, home) = (self.topology.queue(id)?.clone(), self.home(id));
-                Some(QueueStatus { queue, router: home as u32, counts: counts[home][index] })
+                Some(QueueStatus {
+                    queue,
+                    router: home as u32,
+                    counts: counts[home][index],
+                    policy: None,
+                    operator_policy: None,
+                    consumers: Vec::new(),
+                })
             }));
         }
         Ok(list)
@@ -55,13 +62,13 @@ impl Broker {
             publishers: client.publishers.len() as u64,
             consuming: self.queue_names(client.consumers.values().copied()),
             blocked_by: self
-                .queue_names(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
+                .named_blockages(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
         };
         self.clients.iter().map(status).collect()
     }
 
-    pub fn why_blocked(&self, publisher: HandleId) -> Vec<String> {
-        self.queue_names(
+    pub fn why_blocked(&self, publisher: HandleId) -> Vec<ringway_ipc::Blockage> {
+        self.named_blockages(
             self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2),
         )
     }
@@ -86,6 +93,11 @@ impl Broker {
 
     fn blockages(&self) -> Vec<(ClientId, HandleId, QueueId)> {
         self.fleet.on_each(|_| |router: &mut Router| router.blockages()).concat()
+    }
+
+    fn named_blockages(&self, ids: impl Iterator<Item = QueueId>) -> Vec<ringway_ipc::Blockage> {
+        let reason = ringway_ipc::Fullness::Quota;
+        self.queue_names(ids).into_iter().map(|queue| ringway_ipc::Blockage { queue, reason }).collect()
     }
 
     fn queue_names(&self, ids: impl Iterator<Item = QueueId>) -> Vec<String> {

@@ -158,7 +158,8 @@ impl<O: Outlet> Queue<O> {
             purged: self.purged,
             consumers: self.outlets.len() as u64,
             backlog_bytes: self.backlog.bytes() as u64,
-            full: self.gauge.is_full(),
+            full: self.gauge.is_full().then_some(ringway_ipc::Fullness::Quota),
+            ..Default::default()
         }
     }
 }

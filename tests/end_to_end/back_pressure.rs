@@ -30,7 +30,10 @@ fn blocked_publisher(ringway: &Connection, queue: &str) -> Publisher {
             // A timeout with no queue to blame means that the machine is busy.
             Ok(()) | Err(Error::TimedOut) => {}
             Err(error) => {
-                assert!(matches!(&error, Error::Blocked { queues } if queues == &[queue]), "{error}");
+                assert!(
+                    matches!(&error, Error::Blocked { queues } if queues.len() == 1 && queues[0].queue == queue),
+                    "{error}"
+                );
                 assert_mentions(error, &[queue, "--max-queue-bytes"]);
                 publisher.set_timeout(PATIENCE);
                 return publisher;
@@ -62,14 +65,14 @@ fn a_full_queue_blocks_only_its_publishers_and_loses_nothing(routers: usize) {
         let mut publisher = blocked_publisher(&ringway, queue);
         let full = (0..TOO_MANY).find_map(|_| publisher.try_publish(("", queue), body(publisher.published())).err());
         assert!(matches!(full, Some(Error::Full)));
-        assert!(counts(&ringway, queue).full);
-        assert_eq!(ringway.clients().unwrap()[0].blocked_by, [queue]);
+        assert!(counts(&ringway, queue).full.is_some());
+        assert_eq!(ringway.clients().unwrap()[0].blocked_by[0].queue, queue);
         passes_freely(&ringway, "free");
 
         assert!(drain_text(&ringway, queue).into_iter().eq((0..publisher.published()).map(body)));
         publisher.publish(("", queue), "more").unwrap();
         publisher.wait_for_confirms().unwrap();
-        assert!(!counts(&ringway, queue).full);
+        assert_eq!(counts(&ringway, queue).full, None);
     }
 }
 
@@ -97,7 +100,7 @@ fn a_message_for_a_full_queue_is_confirmed_once_there_is_room(routers: usize) {
         publisher.publish(("", "q"), "late").unwrap();
         eventually("it is blocked", || match publisher.wait_for_confirms() {
             Err(Error::TimedOut) => false,
-            Err(Error::Blocked { queues }) => queues == ["q"],
+            Err(Error::Blocked { queues }) => queues[0].queue == "q",
             other => panic!("{other:?}"),
         });
         assert_eq!(publisher.confirmed(), 0);

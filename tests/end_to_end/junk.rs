@@ -93,7 +93,11 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     let mut publish = |count| (0..count).for_each(|_| publisher.publish(("", "q"), &body).unwrap());
 
     let mut client = RawClient::connect(&daemon);
-    let rings = client.call(&Request::OpenConsumer("q".into()));
+    let rings = client.call(&Request::OpenConsumer {
+        queue: "q".into(),
+        options: Default::default(),
+        mode: control::Mode::InOrder,
+    });
     assert!(rustix::io::pwrite(&rings[0], &[1], 0).is_err() && rustix::io::pwrite(&rings[2], &[1], 0).is_err());
     publish(3);
     assert_eq!(counts(&connection, "q").in_flight, 3);
@@ -104,7 +108,11 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 2]);
 
     let mut client = RawClient::connect(&daemon);
-    let rings = client.call(&Request::OpenConsumer("q".into()));
+    let rings = client.call(&Request::OpenConsumer {
+        queue: "q".into(),
+        options: Default::default(),
+        mode: control::Mode::InOrder,
+    });
     publish(3);
     client.write(&rings[1], &(1u64 << 40).to_le_bytes());
     publish(5000);

@@ -5,7 +5,7 @@ use super::{Consumer, Publisher, Route};
 use crate::control::{Reply, Request};
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
 use crate::error::{Refusal, Result};
-use crate::reports::{ClientStatus, ExchangeStatus, Explanation, ImportReport, QueueStatus};
+use crate::reports::{ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus};
 use crate::shm::backoff::WaitStrategy;
 use crate::table::Table;
 use std::path::PathBuf;
@@ -120,9 +120,8 @@ impl Connection {
     }
 
     /// Creates a queue, or checks that it exists with these settings. Takes a name or a [`Queue`].
-    /// Returns a warning for each argument that is recorded but not enforced.
-    pub fn declare_queue(&self, queue: impl Into<Queue>) -> Result<Vec<String>> {
-        call!(self, Request::DeclareQueue(queue.into()) => Names)
+    pub fn declare_queue(&self, queue: impl Into<Queue>) -> Result<DeclaredQueue> {
+        call!(self, Request::DeclareQueue(queue.into()) => Declared)
     }
 
     /// Adds a binding, unless it exists. Takes `(exchange, queue, key)` or a [`Binding`].

@@ -4,7 +4,7 @@ use super::inbox::Inbox;
 use super::message::Message;
 use super::session::{Session, unexpected};
 use super::wait::{Condition, Deadline, Waiter};
-use crate::control::{Reply, Request};
+use crate::control::{Mode, Reply, Request};
 use crate::error::{Error, Result};
 use crate::properties::Properties;
 use crate::shm::frame::Header;
@@ -30,7 +30,11 @@ pub struct Consumer {
 
 impl Consumer {
     pub(super) fn open(session: Arc<Session>, queue: &str) -> Result<Consumer> {
-        let (reply, descriptors) = session.call_for_descriptors(&Request::OpenConsumer(queue.into()))?;
+        let (reply, descriptors) = session.call_for_descriptors(&Request::OpenConsumer {
+            queue: queue.into(),
+            options: Default::default(),
+            mode: Mode::InOrder,
+        })?;
         let Reply::Consumer { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
         let inbox = Inbox::open(session.clone(), router, &mut descriptors.into_iter(), lap_bytes as usize)
             .inspect_err(|_| session.abandon(&reply))?;

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Refusal, Result};
 use crate::properties::Properties;
-use crate::shm::frame::{Header, Metadata, align, flag};
+use crate::shm::frame::{Header, Metadata, align, flag, split_hidden};
 use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
@@ -78,11 +78,12 @@ impl<'a> Message<'a> {
 
     /// The router has checked the metadata, so the fallbacks here and above are never taken.
     fn parts(&self) -> Metadata<'a> {
+        let (metadata, _) = split_hidden(self.metadata, self.header.flags());
         match self.header.route() {
-            0 => Metadata::parse(self.metadata).unwrap_or_default(),
+            0 => Metadata::parse(metadata).unwrap_or_default(),
             route => {
                 let names = self.routes.get(&route).and_then(|names| Metadata::parse(names));
-                Metadata { properties: self.metadata, ..names.unwrap_or_default() }
+                Metadata { properties: metadata, ..names.unwrap_or_default() }
             }
         }
     }

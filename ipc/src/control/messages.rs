@@ -2,9 +2,10 @@
 
 #![allow(missing_docs)]
 
+use crate::consume_options::ConsumeOptions;
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
 use crate::error::Refusal;
-use crate::reports::{ClientStatus, ExchangeStatus, Explanation, ImportReport, QueueStatus};
+use crate::reports::{Blockage, ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus};
 use crate::table::Table;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -55,12 +56,31 @@ pub enum Request {
     OpenPublisher,
     ClosePublisher(u64),
     WhyBlocked(u64),
-    OpenConsumer(String),
+    OpenConsumer {
+        queue: String,
+        options: ConsumeOptions,
+        mode: Mode,
+    },
+    /// Puts the next message into a getter's ring.
+    Get(u64),
+    /// Stops deliveries to a consumer. It keeps what it has, and can still settle that.
+    Cancel(u64),
     /// The consumer has seen no frame from position `unseen_from` on.
     CloseConsumer {
         id: u64,
         unseen_from: Option<u64>,
     },
+}
+
+/// How a consumer gets and settles its messages.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
+pub enum Mode {
+    /// Releasing ring space settles.
+    InOrder,
+    /// Only verdicts settle.
+    Explicit,
+    /// Likewise, and it is given a message only for a [`Request::Get`]. It does not count as a consumer.
+    Getter,
 }
 
 /// What the daemon answers.
@@ -77,6 +97,10 @@ pub enum Reply {
     Count(u64),
     Text(String),
     Names(Vec<String>),
+    Declared(DeclaredQueue),
+    /// The number of ready messages that are left, or `None` if there was none to get.
+    Got(Option<u64>),
+    Blocked(Vec<Blockage>),
     Imported(ImportReport),
     Exchanges(Vec<ExchangeStatus>),
     Queues(Vec<QueueStatus>),
@@ -90,7 +114,8 @@ pub enum Reply {
         router: u32,
         lap_bytes: u64,
     },
-    /// Carries the frames and signals of the delivery ring, then the router's pool.
+    /// Carries the frames and signals of the delivery ring, then the router's pool, then the ring of
+    /// verdicts unless it settles in order.
     Consumer {
         id: u64,
         router: u32,

@@ -8,7 +8,7 @@ mod messages;
 mod socket_path;
 mod wire;
 
-pub use messages::{Reply, Request};
+pub use messages::{Mode, Reply, Request};
 pub use socket_path::{SOCKET_VARIABLE, check_private_directory, default_socket};
 pub use wire::{
     Hello, MAX_DESCRIPTORS, PROTOCOL_VERSION, decode, encode, receive_with_descriptors, send_with_descriptors,

@@ -27,7 +27,7 @@ pub const MAX_PACKED_BYTES: usize = 8 << 10;
 /// Route ids lie in `1..=MAX_ROUTE_ID`. Zero means that exchange and key are in the metadata.
 pub const MAX_ROUTE_ID: u32 = (1 << 24) - 1;
 
-/// What a frame holds. 7 and 8 are kept for fragments and loans.
+/// What a frame holds. 7 is kept for loans.
 pub mod kind {
     /// A message.
     pub const MESSAGE: u8 = 1;
@@ -43,14 +43,30 @@ pub mod kind {
     /// From a publisher: several messages on one route. The metadata is the length of each, as a
     /// `u32`, and the body is theirs, each padded to a multiple of 16.
     pub const PACKED: u8 = 6;
+    /// A message in a delivery ring that a newer one has replaced. The router changes the kind of a
+    /// committed frame to this, and nothing else in it.
+    pub const SUPERSEDED: u8 = 8;
+    /// In a delivery ring: the body is a `u64`, the number of messages that were replaced before they got there.
+    pub const MISSED: u8 = 9;
+    /// Between routers: the body says whose the next run is, for a queue that may refuse it.
+    pub const SENDER: u8 = 10;
 }
 
-/// A message's flags. 4 and 8 are kept for `persistent` and for a publish timestamp.
+/// A message's flags. 8 is kept for a publish timestamp.
 pub mod flag {
     /// Return the message if it reaches no queue.
     pub const MANDATORY: u8 = 1;
     /// A consumer may have seen the message before.
     pub const REDELIVERED: u8 = 2;
+    /// A durable queue stores the message before it is confirmed. Set by the publisher, or by the
+    /// router for a `delivery_mode` of 2.
+    pub const PERSISTENT: u8 = 4;
+    /// Set by the router: its properties have an `expiration`.
+    pub const EXPIRES: u8 = 16;
+    /// Set by the router: the metadata has a tail that is not for consumers. See [`split_hidden`](super::split_hidden).
+    pub const HIDDEN_KEYS: u8 = 32;
+    /// Set by the router: it has been dead-lettered, so its `x-death` header is the daemon's own.
+    pub const HAS_DIED: u8 = 64;
 }
 
 /// The first two words of a frame.
@@ -189,6 +205,20 @@ impl<'a> Metadata<'a> {
         let mut bytes = vec![0; self.encoded_len()];
         self.encode_into(&mut bytes);
         bytes
+    }
+}
+
+/// Parts a frame's metadata into what consumers see and, with [`flag::HIDDEN_KEYS`], the properties
+/// as they were with their `BCC` header, by which a dead letter is routed. Those end in their length, a `u32`.
+#[inline]
+pub fn split_hidden(metadata: &[u8], flags: u8) -> (&[u8], Option<&[u8]>) {
+    let split = || {
+        let (rest, len) = metadata.split_last_chunk()?;
+        rest.split_at_checked(rest.len().checked_sub(u32::from_le_bytes(*len) as usize)?)
+    };
+    match (flags & flag::HIDDEN_KEYS != 0).then(split).flatten() {
+        Some((visible, hidden)) => (visible, Some(hidden)),
+        None => (metadata, None),
     }
 }
 

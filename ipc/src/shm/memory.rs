@@ -278,6 +278,40 @@ impl Deref for SignalsPage {
     }
 }
 
+/// An array of atomic words, in a region that both sides can write.
+pub struct Words(Region);
+
+impl Words {
+    /// Creates `count` zeroed words, and the descriptor for the peer.
+    pub fn create(name: &str, count: usize) -> io::Result<(Words, OwnedFd)> {
+        let (region, fd) = Region::create(name, count * size_of::<u64>(), Access::ReadWrite)?;
+        Ok((Words(region), fd))
+    }
+
+    /// Maps the words that the peer created.
+    pub fn open(fd: OwnedFd) -> io::Result<Words> {
+        // SAFETY: This type never calls `bytes_mut`.
+        unsafe { Region::open(fd, Access::ReadWrite) }.map(Words)
+    }
+
+    /// The number of words.
+    pub fn count(&self) -> usize {
+        self.0.size() / size_of::<u64>()
+    }
+
+    /// Loads a word with Acquire ordering.
+    #[inline(always)]
+    pub fn load_acquire(&self, index: usize) -> u64 {
+        self.0.load_acquire(index * size_of::<u64>())
+    }
+
+    /// Stores a word.
+    #[inline(always)]
+    pub fn store(&mut self, index: usize, value: u64, ordering: Ordering) {
+        self.0.store(index * size_of::<u64>(), value, ordering);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

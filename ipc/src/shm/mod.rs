@@ -8,3 +8,4 @@ pub mod memory;
 pub mod os;
 pub mod ring;
 pub mod signals;
+pub mod verdicts;

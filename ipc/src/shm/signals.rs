@@ -29,6 +29,8 @@ pub struct Signals {
     pub writer_asleep: Line<SleepFlag>,
     /// Stored by the router alone, on ingress rings.
     pub receipts: Line<Receipts>,
+    /// How many superseded messages a consumer has skipped. Stored by it alone, before it settles them.
+    pub skipped: Line<AtomicU64>,
 }
 
 /// The reasons to leave the fast path after a commit.
@@ -49,6 +51,8 @@ pub struct Receipts {
     pub confirmed: AtomicU64,
     /// This many messages have been sent back.
     pub returned: AtomicU64,
+    /// Not zero while a full queue holds the publisher back. It only steers, so it needs no ordering.
+    pub held_back: AtomicU64,
 }
 
 /// The bits of [`Attention::notices`].
@@ -61,6 +65,8 @@ pub mod notice {
     pub const CLOSED: u32 = 4;
     /// With `CLOSED`: because the consumer's queue was deleted.
     pub const QUEUE_DELETED: u32 = 8;
+    /// [`Receipts::held_back`](super::Receipts::held_back) was raised.
+    pub const HELD_BACK: u32 = 16;
 }
 
 impl Signals {

@@ -393,7 +393,7 @@ impl Publisher {
             return Ok(());
         }
         match self.session.call(&Request::WhyBlocked(self.id))? {
-            Reply::Names(queues) if !queues.is_empty() => Err(Error::Blocked { queues }),
+            Reply::Blocked(queues) if !queues.is_empty() => Err(Error::Blocked { queues }),
             _ => Err(Error::TimedOut),
         }
     }
