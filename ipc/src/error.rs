@@ -42,12 +42,13 @@ pub enum Error {
     #[error(transparent)]
     Refused(#[from] Refusal),
 
-    /// A message that was published earlier could not be routed. It comes back whole.
-    #[error("message {} was not accepted: {}", .0.sequence, .0.reason)]
+    /// A message that was published earlier was not accepted. It comes back whole, with its sequence
+    /// number. If a publishing call gives this, the call's own message was not published.
+    #[error("message {}, published earlier, was not accepted: {}", .0.sequence, .0.reason)]
     Rejected(Box<Returned>),
 
     /// From the `try_` methods. Nothing was published.
-    #[error("the publisher's ring is full: try again, or use the blocking call")]
+    #[error("the publisher's ring, or a queue that it feeds, is full: try again, or use the blocking call")]
     Full,
 
     /// A publisher's timeout ran out while these queues were full.
@@ -57,7 +58,7 @@ pub enum Error {
     #[error("timed out waiting for the daemon: check that it is not stopped or starved of CPU")]
     TimedOut,
 
-    #[error("{bytes} bytes of returned messages are unread: call `take_returned`, or publish without `mandatory`")]
+    #[error("{bytes} bytes of returned messages are unread: call `take_returned` until it gives none")]
     ReturnsUnread { bytes: usize },
 
     #[error("queue {0:?} was deleted: declare it and consume again")]

@@ -53,7 +53,7 @@ pub(super) enum PropertySource<'a> {
 /// All of a message but its body.
 ///
 /// Publishing calls also take a bare `(exchange, routing_key)` or `&Route`. Build an envelope to
-/// add properties, or to make the message mandatory.
+/// add properties, or to make the message mandatory or persistent.
 #[derive(Clone, Copy, Debug)]
 pub struct Envelope<'a> {
     pub(super) address: Address<'a>,
@@ -91,6 +91,12 @@ impl<'a> Envelope<'a> {
     #[inline(always)]
     pub fn mandatory(self) -> Self {
         Envelope { flags: self.flags | flag::MANDATORY, ..self }
+    }
+
+    /// A durable queue stores the message before it is confirmed, as for a `delivery_mode` of 2.
+    #[inline(always)]
+    pub fn persistent(self) -> Self {
+        Envelope { flags: self.flags | flag::PERSISTENT, ..self }
     }
 }
 

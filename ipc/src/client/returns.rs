@@ -13,9 +13,12 @@ pub struct Returns {
     pub inbox: Inbox,
     /// How many have been taken out of the ring.
     pub collected: u64,
-    unroutable: VecDeque<Returned>,
-    unroutable_bytes: usize,
+    /// What waits to be taken, and its size.
+    unread: VecDeque<Returned>,
+    unread_bytes: usize,
+    /// What waits to be reported as errors. Nothing is published while there is any, which bounds it.
     rejected: VecDeque<Returned>,
+    collects_rejections: bool,
 }
 
 fn footprint(returned: &Returned) -> usize {
@@ -25,27 +28,48 @@ fn footprint(returned: &Returned) -> usize {
 
 impl Returns {
     pub fn new(inbox: Inbox) -> Returns {
-        Returns { inbox, collected: 0, unroutable: VecDeque::new(), unroutable_bytes: 0, rejected: VecDeque::new() }
+        Returns {
+            inbox,
+            collected: 0,
+            unread: VecDeque::new(),
+            unread_bytes: 0,
+            rejected: VecDeque::new(),
+            collects_rejections: false,
+        }
     }
 
-    /// Empties the ring, so that the router is never held up by it.
-    pub fn collect(&mut self) -> Result<()> {
+    pub fn set_collect_rejections(&mut self, collect: bool) {
+        self.collects_rejections = collect;
+        std::mem::take(&mut self.rejected).into_iter().for_each(|rejected| self.keep(rejected));
+    }
+
+    /// Empties the ring, so that the router is never held up by it. `distrust` is given each exchange
+    /// that has turned out to take no messages.
+    pub fn collect(&mut self, mut distrust: impl FnMut(&str)) -> Result<()> {
         while let Some(header) = self.inbox.settle_and_peek()? {
             self.inbox.advance(1, header.stride());
             self.collected += 1;
             let returned: Returned = control::decode(self.inbox.message(header).body())?;
-            if returned.reason == Refusal::Unroutable {
-                self.unroutable_bytes += footprint(&returned);
-                self.unroutable.push_back(returned);
-            } else {
-                self.rejected.push_back(returned);
+            if matches!(returned.reason, Refusal::NoSuchExchange(_) | Refusal::InternalExchange(_)) {
+                distrust(&returned.exchange);
             }
+            self.keep(returned);
         }
         Ok(())
     }
 
-    pub fn take_unroutable(&mut self) -> Option<Returned> {
-        self.unroutable.pop_front().inspect(|returned| self.unroutable_bytes -= footprint(returned))
+    fn keep(&mut self, returned: Returned) {
+        if self.collects_rejections || returned.reason == Refusal::Unroutable {
+            self.unread_bytes += footprint(&returned);
+            self.unread.push_back(returned);
+        } else {
+            self.rejected.push_back(returned);
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Option<Returned> {
+        self.unread.pop_front().inspect(|returned| self.unread_bytes -= footprint(returned))
     }
 
     /// Reports the oldest rejected message, once.
@@ -54,7 +78,7 @@ impl Returns {
     }
 
     pub fn check_unread(&self) -> Result<()> {
-        match self.unroutable_bytes {
+        match self.unread_bytes {
             bytes if bytes > MAX_UNREAD_BYTES => Err(Error::ReturnsUnread { bytes }),
             _ => Ok(()),
         }

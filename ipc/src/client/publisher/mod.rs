@@ -1,5 +1,6 @@
 //! Publishing.
 
+mod confirms;
 mod progress;
 mod uncommitted;
 
@@ -7,7 +8,6 @@ pub use uncommitted::{Batch, Claim};
 
 use super::envelope::{Address, Envelope, PropertySource, Route};
 use super::inbox::{self, Inbox};
-use super::message::Returned;
 use super::returns::Returns;
 use super::session::{Session, unexpected};
 use super::wait::{Deadline, Waiter};
@@ -24,7 +24,6 @@ use rkyv::rancor::BoxedError;
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::util::AlignedVec;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 /// Long enough for any consumer that is making progress, short enough to expose a deadlock.
@@ -39,7 +38,7 @@ const MAX_KNOWN_EXCHANGES: usize = 4096;
 /// Once a message is committed, it is routed even if this process dies the next instant. Only
 /// [`Publisher::wait_for_confirms`] tells that the daemon was there to take it and accepted it.
 ///
-/// A call blocks only while the ring is full, which happens when a queue that it feeds is full.
+/// A call blocks only while the ring is full, or a full queue that it feeds holds it back.
 pub struct Publisher {
     writer: Writer,
     published: u64,
@@ -114,31 +113,34 @@ impl Publisher {
         self.try_claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
     }
 
-    /// Publishes `count` messages of `len` bytes each on one route, as a batch. `fill` writes each
-    /// body in place. Small ones share one header on their way to the router, so this is the quickest
-    /// way to publish. After an error, [`Publisher::published`] tells how many went.
+    /// Publishes `count` messages of `len` bytes each, as a batch. `fill` writes each body in place.
+    /// Small ones on a prepared route, without properties, share one header on their way to the router,
+    /// which is the quickest way to publish. After an error, [`Publisher::published`] tells how many went.
     #[inline(always)]
-    pub fn publish_many(
+    pub fn publish_many<'a>(
         &mut self,
-        route: &Route,
+        to: impl Into<Envelope<'a>>,
         len: usize,
         count: usize,
         mut fill: impl FnMut(&mut [u8]),
     ) -> Result<()> {
-        let mut batch = self.batch();
-        if !(1..=MAX_PACKED_BYTES / 2).contains(&len) {
+        let (envelope, mut batch) = (to.into(), self.batch());
+        let packable = (1..=MAX_PACKED_BYTES / 2).contains(&len);
+        let (Address::Prepared(route), PropertySource::Encoded([]), true) =
+            (envelope.address, envelope.properties, packable)
+        else {
             for _ in 0..count {
-                let mut claim = batch.claim(route, len)?;
+                let mut claim = batch.claim(envelope, len)?;
                 fill(claim.body());
                 claim.commit();
             }
             return Ok(());
-        }
+        };
         batch.check_size(len)?;
         let (id, step, mut left) = (batch.use_route(route)?, align(len), count);
         while left > 0 {
             let packed = if left.saturating_mul(step) <= MAX_PACKED_BYTES { left } else { MAX_PACKED_BYTES / step };
-            let header = Header::new(kind::PACKED, id, 0, size_of::<u32>(), packed * step);
+            let header = Header::new(kind::PACKED, id, envelope.flags, size_of::<u32>(), packed * step);
             if header.stride() > batch.writer.room() {
                 batch.make_room(header.stride(), true)?;
             }
@@ -181,40 +183,6 @@ impl Publisher {
     pub fn batch(&mut self) -> Batch<'_> {
         let nested = std::mem::replace(&mut self.batching, true);
         Batch { publisher: self, nested }
-    }
-
-    /// How many messages have been published, which is also the last one's sequence number.
-    pub fn published(&self) -> u64 {
-        self.published
-    }
-
-    /// How many of them are confirmed: in every queue that they are routed to, unroutable, or sent back.
-    pub fn confirmed(&self) -> u64 {
-        progress::confirmed(&self.writer)
-    }
-
-    /// Waits until all that was published is confirmed. If the daemon could not accept a message,
-    /// this fails with [`Error::Rejected`], once for each. Afterwards every mandatory message that
-    /// reached no queue is ready for [`Publisher::take_returned`].
-    pub fn wait_for_confirms(&mut self) -> Result<()> {
-        self.hand_over();
-        let mut deadline = Deadline::after(self.timeout);
-        loop {
-            let progress = Progress::of(self);
-            let noticed = self.read_notices();
-            if progress.confirmed == self.published && self.returns.collected >= self.returned() {
-                return self.check_rejected();
-            }
-            noticed?;
-            self.wait_for(progress, &mut deadline)?;
-        }
-    }
-
-    /// The next mandatory message that reached no queue, if one has come back.
-    pub fn take_returned(&mut self) -> Result<Option<Returned>> {
-        self.returns.collect()?;
-        self.writer.restrict_room(0);
-        Ok(self.returns.take_unroutable())
     }
 
     #[inline(always)]
@@ -290,22 +258,23 @@ impl Publisher {
     fn make_room(&mut self, bytes: usize, blocking: bool) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
         loop {
-            let progress = Progress::of(self);
             self.writer.restrict_room(0);
             self.read_notices()?;
-            self.check_rejected()?;
+            // After the notices, or one that says `HELD_BACK` could be taken and not acted on.
+            let progress = Progress::of(self);
+            self.returns.check_rejected()?;
             self.returns.check_unread()?;
             if self.waiter.liveness_is_due() {
                 self.waiter.check_liveness(|| self.session.check_alive())?;
             }
-            let has_room = self.writer.make_room(bytes, progress.released?);
+            let has_room = !progress.held_back && self.writer.make_room(bytes, progress.released?);
             // What a batch holds back may be what fills the ring.
             self.commit_batch();
             self.wake_router();
             if has_room {
                 return Ok(());
             }
-            if self.writer.lap_bytes() < self.max_lap_bytes {
+            if !progress.held_back && self.writer.lap_bytes() < self.max_lap_bytes {
                 self.writer.set_lap_bytes(self.max_lap_bytes.min(2 * self.writer.lap_bytes()));
                 continue;
             }
@@ -363,24 +332,10 @@ impl Publisher {
             if notices & notice::CONGESTED != 0 {
                 self.waiter.backoff.give_way();
             }
-            // So that whatever is collected here is reported by the next claim.
+            // So that the next claim looks at whatever the notices were about.
             self.writer.restrict_room(0);
         }
-        self.returns.collect()
-    }
-
-    fn check_rejected(&mut self) -> Result<()> {
-        self.returns.check_rejected().inspect_err(|_| {
-            // An exchange may have been deleted, so ask again before trusting any.
-            self.known_exchanges.clear();
-            self.last_exchange.clear();
-            self.writer.restrict_room(0);
-        })
-    }
-
-    fn returned(&self) -> u64 {
-        // ORDERING(receipts): pairs with the router's Release store of `returned`.
-        self.writer.signals().receipts.0.returned.load(Acquire)
+        self.collect_returns()
     }
 
     /// Waits until the router has done something since `seen`.

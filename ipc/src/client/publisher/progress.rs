@@ -6,7 +6,7 @@ use crate::client::wait::Condition;
 use crate::error::Result;
 use crate::shm::ring::{Corrupt, Writer};
 use crate::shm::signals::{SleepFlag, notice};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// How many messages the router has confirmed.
 pub fn confirmed(writer: &Writer) -> u64 {
@@ -14,11 +14,19 @@ pub fn confirmed(writer: &Writer) -> u64 {
     writer.signals().receipts.0.confirmed.load(Acquire)
 }
 
+/// How many messages the router has sent back.
+pub fn returned(writer: &Writer) -> u64 {
+    // ORDERING(receipts): pairs with the router's Release store of `returned`.
+    writer.signals().receipts.0.returned.load(Acquire)
+}
+
 /// How far the router has come.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Progress {
     pub released: Result<u64, Corrupt>,
     pub confirmed: u64,
+    /// Whether a full queue wants no more from this publisher for now.
+    pub held_back: bool,
 }
 
 impl Progress {
@@ -27,7 +35,8 @@ impl Progress {
     }
 
     fn read(writer: &Writer) -> Progress {
-        Progress { released: writer.released(), confirmed: confirmed(writer) }
+        let held_back = writer.signals().receipts.0.held_back.load(Relaxed) != 0;
+        Progress { released: writer.released(), confirmed: confirmed(writer), held_back }
     }
 }
 
