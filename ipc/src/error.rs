@@ -1,6 +1,6 @@
 //! Everything that can go wrong. Names are shown quoted and escaped, so messages are safe to print.
 
-use crate::client::Returned;
+use crate::client::{Returned, Tag};
 use crate::reports::Blockage;
 use crate::shm::frame::MAX_NAME_BYTES;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -63,6 +63,18 @@ pub enum Error {
 
     #[error("queue {0:?} was deleted: declare it and consume again")]
     QueueDeleted(String),
+
+    #[error("the consumer of queue {0:?} was cancelled, and has received all that it was given: consume again")]
+    Cancelled(String),
+
+    #[error("tag {0} is settled already, or is another consumer's: settle each message once, where it was received")]
+    UnknownTag(Tag),
+
+    #[error("no reply came within {0:?}: check that the request's queue has a consumer that replies, or wait longer")]
+    NoReply(std::time::Duration),
+
+    #[error("the message has no `reply_to` property, so a reply has nowhere to go: send it as a request")]
+    NoReplyTo,
 
     #[error("the route was prepared on another connection: prepare it on the publisher's own")]
     ForeignRoute,

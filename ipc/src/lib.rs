@@ -39,8 +39,8 @@ pub mod shm;
 pub mod table;
 
 pub use client::{
-    Batch, Claim, ConnectOptions, Connection, Consumer, Delivery, Envelope, Message, Publisher, Returned, Route,
-    wait_any,
+    Batch, Claim, ConnectOptions, Connection, Consumer, Delivery, Envelope, ExplicitConsumer, ExplicitDelivery, Getter,
+    Message, OwnedMessage, Publisher, Returned, Route, Tag, Waitable, wait_any,
 };
 pub use consume_options::ConsumeOptions;
 pub use declarations::{Binding, DeleteIf, Destination, Exchange, ExchangeType, Queue};
@@ -54,5 +54,7 @@ pub use reports::{
 pub use rkyv;
 #[doc(inline)]
 pub use shm::backoff::WaitStrategy;
+#[doc(inline)]
+pub use shm::verdicts::Outcome;
 #[doc(inline)]
 pub use table::{Table, Value};

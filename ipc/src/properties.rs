@@ -34,6 +34,8 @@ const COUNT: usize = 14;
 const HEADERS: usize = 2;
 const DELIVERY_MODE: usize = 3;
 const PRIORITY: usize = 4;
+pub(crate) const CORRELATION_ID: usize = 5;
+pub(crate) const REPLY_TO: usize = 6;
 const TIMESTAMP: usize = 9;
 
 /// How a property is laid out: the width of its leading length, or else its own fixed width.
@@ -79,6 +81,17 @@ pub fn locate_headers(encoded: &[u8]) -> Option<Range<usize>> {
         }
     })?;
     table::is_valid(&encoded[headers.clone()], MAX_NESTING).then_some(headers)
+}
+
+/// The bytes of one property.
+pub(crate) fn find(encoded: &[u8], wanted: usize) -> Option<&[u8]> {
+    let mut found = None;
+    walk(encoded, |index, place| {
+        if index == wanted {
+            found = Some(place);
+        }
+    })?;
+    Some(&encoded[found?])
 }
 
 impl Properties {
@@ -154,8 +167,8 @@ impl Properties {
             },
             delivery_mode: number(DELIVERY_MODE).map(|mode| mode as u8),
             priority: number(PRIORITY).map(|priority| priority as u8),
-            correlation_id: text(5),
-            reply_to: text(6),
+            correlation_id: text(CORRELATION_ID),
+            reply_to: text(REPLY_TO),
             expiration: text(7),
             message_id: text(8),
             timestamp: number(TIMESTAMP),

@@ -61,7 +61,7 @@ impl ConnectOptions {
 /// a change holds for all that anyone publishes after the call returns.
 #[derive(Clone)]
 pub struct Connection {
-    session: Arc<Session>,
+    pub(super) session: Arc<Session>,
 }
 
 /// Makes a call and unpacks the one kind of reply that it has.
@@ -102,7 +102,7 @@ impl Connection {
 
     /// Starts to consume a queue. Several consumers of one queue take turns.
     pub fn consume(&self, queue: &str) -> Result<Consumer> {
-        Consumer::open(self.session.clone(), queue)
+        self.consume_with(queue, Default::default())
     }
 
     /// Registers an exchange and a routing key, so that messages carry a small number in their

@@ -1,88 +1,71 @@
-//! Receiving from a queue.
+//! Receiving from a queue, and settling in order.
 
+use super::Connection;
+use super::feed::{Feed, HasFeed, Sealed};
 use super::inbox::Inbox;
 use super::message::Message;
-use super::session::{Session, unexpected};
-use super::wait::{Condition, Deadline, Waiter};
-use crate::control::{Mode, Reply, Request};
-use crate::error::{Error, Result};
+use crate::consume_options::ConsumeOptions;
+use crate::control::Mode;
+use crate::error::Result;
 use crate::properties::Properties;
 use crate::shm::frame::Header;
-use crate::shm::signals::{SleepFlag, notice};
 use rkyv::Archive;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
-use std::sync::Arc;
 use std::time::Duration;
+
+impl Connection {
+    /// Like [`Connection::consume`], with a prefetch, a priority, or as the only consumer.
+    pub fn consume_with(&self, queue: &str, options: ConsumeOptions) -> Result<Consumer> {
+        Ok(Consumer { feed: Feed::open(self.session.clone(), queue, options, Mode::InOrder)? })
+    }
+}
 
 /// Reads one queue through a ring of its own.
 ///
 /// A message is *settled*, and leaves the queue for good, by an `ack` or by the next call that
 /// receives or waits. Dropping never settles: if the program panics or dies, the message that it
-/// was working on goes back to the queue and is redelivered.
+/// was working on goes back to the queue and is redelivered. To settle in any order, requeue or
+/// reject, use an [`ExplicitConsumer`](crate::ExplicitConsumer).
+#[derive(Debug)]
 pub struct Consumer {
-    inbox: Inbox,
-    waiter: Waiter,
-    id: u64,
-    queue: String,
+    pub(super) feed: Feed,
 }
 
 impl Consumer {
-    pub(super) fn open(session: Arc<Session>, queue: &str) -> Result<Consumer> {
-        let (reply, descriptors) = session.call_for_descriptors(&Request::OpenConsumer {
-            queue: queue.into(),
-            options: Default::default(),
-            mode: Mode::InOrder,
-        })?;
-        let Reply::Consumer { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
-        let inbox = Inbox::open(session.clone(), router, &mut descriptors.into_iter(), lap_bytes as usize)
-            .inspect_err(|_| session.abandon(&reply))?;
-        Ok(Consumer { inbox, waiter: Waiter::new(&session), id, queue: queue.into() })
-    }
-
     /// The name of the queue.
     pub fn queue(&self) -> &str {
-        &self.queue
+        &self.feed.queue
     }
 
-    /// The next message, if there is one.
+    /// The next message, if there is one. If all that it finds is superseded, it waits up to
+    /// 20 ms for the replacement.
     #[inline(always)]
     pub fn try_recv(&mut self) -> Result<Option<Delivery<'_>>> {
-        match self.inbox.settle_and_peek()? {
-            Some(header) => Ok(Some(self.deliver(header))),
-            None => self.check_open().map(|()| None),
-        }
+        Ok(self.feed.try_next()?.map(|header| Delivery::take(&mut self.feed, header)))
     }
 
     /// Waits for the next message.
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery<'_>> {
-        loop {
-            if let Some(header) = self.next_within(Duration::MAX)? {
-                return Ok(self.deliver(header));
-            }
-        }
+        self.feed.next().map(|header| Delivery::take(&mut self.feed, header))
     }
 
     /// Waits for the next message, for at most `timeout`.
     #[inline(always)]
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Option<Delivery<'_>>> {
-        Ok(self.next_within(timeout)?.map(|header| self.deliver(header)))
+        Ok(self.feed.next_within(timeout)?.map(|header| Delivery::take(&mut self.feed, header)))
     }
 
     /// Hands `handle` the messages that are there, up to `max`, and returns their number. This is
     /// the quickest way to receive. They are settled together, by [`Consumer::ack`] or the next receive.
     #[inline(always)]
     pub fn try_recv_many(&mut self, max: usize, mut handle: impl FnMut(Message<'_>)) -> Result<usize> {
-        let mut next = self.inbox.settle_and_peek()?;
-        if next.is_none() {
-            self.check_open()?;
-        }
-        let mut count = 0;
-        while next.is_some() && count < max {
-            count += self.inbox.read_some(max - count, &mut handle);
-            next = self.inbox.peek()?;
+        let (mut next, mut count) = (self.feed.try_next()?, 0);
+        while let Some(header) = next.filter(|_| count < max) {
+            count += self.feed.inbox.read_some(header, max - count, &mut handle);
+            next = self.feed.inbox.peek()?;
         }
         Ok(count)
     }
@@ -90,142 +73,53 @@ impl Consumer {
     /// Waits until there is a message to receive, for at most `timeout`. Returns whether there is.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
-        Ok(self.next_within(timeout)?.is_some())
+        Ok(self.feed.next_within(timeout)?.is_some())
     }
 
     /// Settles every message that has been received.
     #[inline]
     pub fn ack(&mut self) {
-        self.inbox.settle();
+        self.feed.inbox.settle();
     }
 
-    #[inline(always)]
-    fn deliver(&mut self, header: Header) -> Delivery<'_> {
-        self.inbox.advance(1, header.stride());
-        Delivery { inbox: &mut self.inbox, header }
+    /// Stops deliveries. What is already on its way can still be received; after that, a receive
+    /// fails with [`Error::Cancelled`](crate::Error::Cancelled).
+    pub fn cancel(&mut self) -> Result<()> {
+        self.feed.cancel()
     }
 
-    #[inline(always)]
-    fn next_within(&mut self, timeout: Duration) -> Result<Option<Header>> {
-        let mut deadline = Deadline::after(timeout);
-        loop {
-            if let Some(header) = self.inbox.settle_and_peek()? {
-                return Ok(Some(header));
-            }
-            self.check_notices()?;
-            if !self.waiter.wait(&self.inbox, &mut deadline)? {
-                return Ok(None);
-            }
-        }
-    }
-
-    /// After an empty poll: fails if nothing more will ever come.
-    #[inline(always)]
-    fn check_open(&mut self) -> Result<()> {
-        self.check_notices()?;
-        if self.waiter.liveness_is_due() && !self.inbox.has_frame() {
-            self.waiter.check_liveness(|| self.inbox.session.check_alive())?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn check_notices(&self) -> Result<()> {
-        let notices = self.inbox.signals().notices();
-        // A frame may have come between the empty poll and the notice.
-        if notices & notice::CLOSED == 0 || self.inbox.has_frame() {
-            Ok(())
-        } else if notices & notice::QUEUE_DELETED != 0 {
-            Err(Error::QueueDeleted(self.queue.clone()))
-        } else {
-            Err(Error::Disconnected)
-        }
+    /// How many messages it has missed so far, because its queue keeps only the newest.
+    pub fn missed(&self) -> u64 {
+        self.feed.inbox.missed()
     }
 }
 
-/// Puts back what is not settled. Only messages that were received count as redelivered.
-impl Drop for Consumer {
-    fn drop(&mut self) {
-        let _ =
-            self.inbox.session.call(&Request::CloseConsumer { id: self.id, unseen_from: Some(self.inbox.position()) });
-    }
-}
-
-impl std::fmt::Debug for Consumer {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Consumer").field("queue", &self.queue).finish_non_exhaustive()
-    }
-}
-
-impl Condition for Inbox {
+impl HasFeed for Consumer {
     #[inline(always)]
-    fn holds(&self) -> bool {
-        self.has_frame() || self.signals().notices() & notice::CLOSED != 0
+    fn feed(&self) -> Sealed<&Feed> {
+        Sealed(&self.feed)
     }
 
-    fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
-        std::iter::once(&self.signals().attention.0.reader_asleep)
-    }
-
-    fn check_alive(&self) -> Result<()> {
-        self.session.check_alive()
-    }
-}
-
-struct AnyOf<'a>(&'a Inbox, &'a [Consumer]);
-
-impl AnyOf<'_> {
     #[inline(always)]
-    fn inboxes(&self) -> impl ExactSizeIterator<Item = &Inbox> {
-        (0..1 + self.1.len()).map(|index| index.checked_sub(1).map_or(self.0, |other| &self.1[other].inbox))
-    }
-}
-
-impl Condition for AnyOf<'_> {
-    #[inline(always)]
-    fn holds(&self) -> bool {
-        self.inboxes().any(Inbox::holds)
-    }
-
-    fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
-        self.inboxes().map(|inbox| &inbox.signals().attention.0.reader_asleep)
-    }
-
-    fn check_alive(&self) -> Result<()> {
-        let mut previous = std::ptr::null();
-        let mut sessions = self.inboxes().map(|inbox| &*inbox.session);
-        sessions.try_for_each(|session| {
-            if std::mem::replace(&mut previous, session) == session { Ok(()) } else { session.check_alive() }
-        })
-    }
-}
-
-/// Waits until one of `consumers` has a message, for at most `timeout`, and returns the index of
-/// the first that does. Like a receive, it settles what they have received.
-pub fn wait_any(consumers: &mut [Consumer], timeout: Duration) -> Result<Option<usize>> {
-    let mut deadline = Deadline::after(timeout);
-    loop {
-        consumers.iter_mut().for_each(Consumer::ack);
-        for (index, consumer) in consumers.iter_mut().enumerate() {
-            if consumer.inbox.settle_and_peek()?.is_some() {
-                return Ok(Some(index));
-            }
-            consumer.check_notices()?;
-        }
-        let Some((first, others)) = consumers.split_first_mut() else { return Ok(None) };
-        if !first.waiter.wait(&AnyOf(&first.inbox, others), &mut deadline)? {
-            return Ok(None);
-        }
+    fn feed_mut(&mut self) -> Sealed<&mut Feed> {
+        Sealed(&mut self.feed)
     }
 }
 
 /// A received message, borrowed from its consumer's ring.
 pub struct Delivery<'a> {
-    inbox: &'a mut Inbox,
+    pub(super) inbox: &'a mut Inbox,
     header: Header,
 }
 
-impl Delivery<'_> {
+impl<'a> Delivery<'a> {
+    /// Moves past the message that the feed has just found.
+    #[inline(always)]
+    pub(super) fn take(feed: &'a mut Feed, header: Header) -> Delivery<'a> {
+        feed.inbox.advance(1, header.stride());
+        Delivery { inbox: &mut feed.inbox, header }
+    }
+
     /// The whole message: exchange, routing key, properties and body.
     #[inline(always)]
     pub fn message(&self) -> Message<'_> {
@@ -264,6 +158,16 @@ impl Delivery<'_> {
     /// See [`Message::redelivered`].
     pub fn redelivered(&self) -> bool {
         self.message().redelivered()
+    }
+
+    /// See [`Message::persistent`].
+    pub fn persistent(&self) -> bool {
+        self.message().persistent()
+    }
+
+    /// How many messages were missed since the previous delivery, because the queue keeps only the newest.
+    pub fn missed(&self) -> u64 {
+        self.inbox.missed_before(self.header)
     }
 
     /// Settles the message now, and not at the next receive.

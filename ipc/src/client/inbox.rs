@@ -2,20 +2,24 @@
 //!
 //! This is where bytes in a ring become slices. That is sound because the router is the only party
 //! that can write the ring, and it leaves a frame alone until the frame is released, in the pool too,
-//! and also once the queue is deleted. Releasing
-//! takes `&mut Inbox`, and a [`Message`] borrows the inbox, so no slice outlives its frame.
+//! and also once the queue is deleted. It may supersede a frame, but that changes only the mark, which
+//! no slice covers. Releasing takes `&mut Inbox`, and a [`Message`] borrows the inbox,
+//! so no slice outlives its frame.
 
 #![allow(unsafe_code)]
 
 use super::message::{Message, RouteNames};
 use super::session::Session;
+use super::tags::{OpenTags, Tag};
 use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, PooledRun, kind};
 use crate::shm::memory::{Access, Region, SignalsPage};
 use crate::shm::ring::{Corrupt, Reader, Writer};
 use crate::shm::signals::{Fence, Signals};
+use crate::shm::verdicts::{Outcome, Verdict, Verdicts};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Maps the next ring of a reply.
 fn map(descriptors: &mut impl Iterator<Item = OwnedFd>, access: Access) -> Result<(Region, SignalsPage)> {
@@ -38,6 +42,19 @@ pub fn open_writer(descriptors: &mut impl Iterator<Item = OwnedFd>, lap_bytes: u
     Ok(Writer::new(frames, signals, lap_bytes))
 }
 
+/// The messages that were superseded before they could be received.
+#[derive(Default)]
+struct Missed {
+    total: u64,
+    /// Those of them that had a frame.
+    skipped: u64,
+    /// The number in the latest gap between two messages, and the position where that gap ends.
+    in_gap: u64,
+    gap_end: u64,
+    /// Whether a frame in that gap was skipped, and its replacement has not been waited for.
+    replacement_due: bool,
+}
+
 pub struct Inbox {
     reader: Reader,
     routes: RouteNames,
@@ -50,10 +67,14 @@ pub struct Inbox {
     fence: Fence,
     router: u32,
     pub session: Arc<Session>,
+    missed: Missed,
+    /// Only with explicit acknowledgements.
+    verdicts: Option<Verdicts>,
+    tags: OpenTags,
 }
 
 impl Inbox {
-    /// Maps the next ring of a reply. A consumer's has its router's pool after it.
+    /// Maps the next ring of a reply. A consumer's has its router's pool after it, and then perhaps its verdicts.
     pub fn open(
         session: Arc<Session>,
         router: u32,
@@ -66,6 +87,9 @@ impl Inbox {
             reader: Reader::new(frames, signals),
             routes: RouteNames::default(),
             pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
+            verdicts: descriptors.next().map(Verdicts::open).transpose()?,
+            tags: OpenTags::new(),
+            missed: Missed::default(),
             pooled: PooledRun::default(),
             in_pool: false,
             unsettled: false,
@@ -89,17 +113,61 @@ impl Inbox {
         self.pooled.count > 0 || self.reader.has_frame()
     }
 
-    /// Gives the router back all that has been read, which settles it.
+    /// Gives the router back all that has been read, which settles it unless that takes a verdict.
     #[inline(always)]
     pub fn settle(&mut self) {
         if self.unsettled {
             self.unsettled = false;
             self.reader.release();
-            self.fence.after_work();
-            if self.signals().writer_asleep.0.take() {
-                self.session.ring_doorbell(self.router);
-            }
+            self.wake_router();
         }
+    }
+
+    /// Opens the tag of the next message.
+    #[inline(always)]
+    pub fn issue_tag(&mut self) -> Tag {
+        self.tags.issue()
+    }
+
+    pub fn open_tags(&self) -> usize {
+        self.tags.count()
+    }
+
+    /// Gives the router a verdict. False, and it is told nothing, unless the tag is open.
+    #[inline(always)]
+    pub fn judge(&mut self, tag: Tag, and_earlier: bool, outcome: Outcome) -> bool {
+        let Some(verdicts) = self.verdicts.as_mut().filter(|_| self.tags.close(tag, and_earlier)) else { return false };
+        verdicts.write(Verdict { tag: tag.number(), and_earlier, outcome });
+        self.wake_router();
+        true
+    }
+
+    #[inline(always)]
+    fn wake_router(&self) {
+        self.fence.after_work();
+        if self.signals().writer_asleep.0.take() {
+            self.session.ring_doorbell(self.router);
+        }
+    }
+
+    pub fn missed(&self) -> u64 {
+        self.missed.total
+    }
+
+    /// How many were missed right before the message that was just advanced over.
+    pub fn missed_before(&self, header: Header) -> u64 {
+        let start = self.position().wrapping_sub(header.stride() as u64);
+        if start == self.missed.gap_end { self.missed.in_gap } else { 0 }
+    }
+
+    /// Whether superseded frames were skipped since the last message.
+    #[inline(always)]
+    pub fn replacement_is_due(&self) -> bool {
+        self.missed.replacement_due && self.missed.gap_end == self.position()
+    }
+
+    pub fn forget_replacement(&mut self) {
+        self.missed.replacement_due = false;
     }
 
     /// Settles, then finds the next message, without moving past it.
@@ -115,9 +183,19 @@ impl Inbox {
     /// Finds the next message, without moving past it or settling anything.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>> {
+        self.peek_for(|kind| kind == kind::MESSAGE)
+    }
+
+    /// Likewise, but takes a superseded message for a message.
+    pub fn peek_even_superseded(&mut self) -> Result<Option<Header>> {
+        self.peek_for(|kind| kind == kind::MESSAGE || kind == kind::SUPERSEDED)
+    }
+
+    #[inline(always)]
+    fn peek_for(&mut self, is_wanted: impl Fn(u8) -> bool) -> Result<Option<Header>> {
         while self.pooled.count == 0 {
             match self.reader.peek()? {
-                Some(header) if header.kind() != kind::MESSAGE => self.obey(header)?,
+                Some(header) if !is_wanted(header.kind()) => self.obey(header)?,
                 found => return Ok(found),
             }
         }
@@ -126,8 +204,13 @@ impl Inbox {
 
     #[inline(never)]
     fn obey(&mut self, header: Header) -> Result<()> {
+        if header.kind() == kind::POOLED {
+            return self.enter_pool(header);
+        }
+        if self.missed.gap_end != self.position() {
+            (self.missed.in_gap, self.missed.replacement_due) = (0, false);
+        }
         match header.kind() {
-            kind::POOLED => return self.enter_pool(header),
             kind::WRAP => self.reader.wrap(),
             kind::ROUTE => {
                 let mut names = Vec::new();
@@ -135,10 +218,34 @@ impl Inbox {
                 self.routes.insert(header.route(), names.into());
                 self.reader.advance(header.stride());
             }
+            kind::SUPERSEDED => self.skip(header),
+            kind::MISSED => {
+                let count = self.reader.frame(header).content().chunks().next();
+                self.miss(count.ok_or(Corrupt("a count of missed messages is empty"))? as u64, header);
+            }
             other => return Err(Error::Protocol(format!("unknown frame kind {other}"))),
         }
+        self.missed.gap_end = self.position();
         self.unsettled = true;
         Ok(())
+    }
+
+    fn skip(&mut self, header: Header) {
+        self.miss(1, header);
+        self.missed.replacement_due = true;
+        self.missed.skipped += 1;
+        // The Release store of the position or verdict that settles the frame publishes this too.
+        self.signals().skipped.0.store(self.missed.skipped, Relaxed);
+        if self.verdicts.is_some() {
+            let tag = self.issue_tag();
+            self.judge(tag, false, Outcome::Ack);
+        }
+    }
+
+    fn miss(&mut self, count: u64, header: Header) {
+        self.missed.total += count;
+        self.missed.in_gap += count;
+        self.reader.advance(header.stride());
     }
 
     fn enter_pool(&mut self, header: Header) -> Result<()> {
@@ -169,10 +276,10 @@ impl Inbox {
         Message::new(header, unsafe { content.assume_stable() }, &self.routes)
     }
 
-    /// Hands out the message that was just peeked at and some that follow it, `max` at most and 1
-    /// at least, and moves past them. Returns their number.
+    /// Hands out the message that was just peeked at, as `first`, and some that follow it, `max` at
+    /// most and 1 at least, and moves past them. Returns their number.
     #[inline(always)]
-    pub fn read_some(&mut self, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+    pub fn read_some(&mut self, first: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
         let mut progress = Progress { inbox: self, count: 0, bytes: 0 };
         let Progress { inbox, count, bytes } = &mut progress;
         if let (Some(pool), run @ PooledRun { count: 1.., header, .. }) = (&inbox.pool, inbox.pooled) {
@@ -186,12 +293,13 @@ impl Inbox {
             }
             return wanted;
         }
-        while *count < max
-            && let Some(frame) = inbox.reader.message_ahead(*bytes)
-        {
+        // A second look at the first might find it superseded.
+        let mut next = Some(inbox.reader.frame(first));
+        while let Some(frame) = next {
             (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
             // SAFETY: The frame is committed and not released: see the top of this file.
             handle(Message::new(frame.header, unsafe { frame.content().assume_stable() }, &inbox.routes));
+            next = if *count < max { inbox.reader.message_ahead(*bytes) } else { None };
         }
         *count
     }

@@ -1,12 +1,13 @@
 //! Messages as they arrive.
 
 use crate::error::{Error, Refusal, Result};
-use crate::properties::Properties;
-use crate::shm::frame::{Header, Metadata, align, flag, split_hidden};
+use crate::properties::{self, Properties};
+use crate::shm::frame::{Header, Metadata, align, flag, kind, split_hidden};
 use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
+use rkyv::util::AlignedVec;
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::num::NonZeroUsize;
@@ -70,10 +71,38 @@ impl<'a> Message<'a> {
         self.parts().properties
     }
 
-    /// Whether an earlier consumer may have seen it, and then ended without settling it.
+    /// Whether a consumer may have seen it before, and then requeued it or ended without settling it.
     #[inline]
     pub fn redelivered(&self) -> bool {
         self.header.flags() & flag::REDELIVERED != 0
+    }
+
+    /// Whether it was published as persistent, so that a durable queue keeps it on disk.
+    #[inline]
+    pub fn persistent(&self) -> bool {
+        self.header.flags() & flag::PERSISTENT != 0
+    }
+
+    /// Its `correlation_id` property, without decoding the others.
+    pub fn correlation_id(&self) -> Option<&'a [u8]> {
+        properties::find(self.encoded_properties(), properties::CORRELATION_ID)
+    }
+
+    /// Its `reply_to` property, likewise.
+    pub fn reply_to(&self) -> Option<&'a str> {
+        str::from_utf8(properties::find(self.encoded_properties(), properties::REPLY_TO)?).ok()
+    }
+
+    /// A copy that outlives the next receive, and can go to another thread.
+    pub fn to_owned(self) -> OwnedMessage {
+        let metadata = self.parts();
+        let flags = self.header.flags() & !flag::HIDDEN_KEYS;
+        let header = Header::new(kind::MESSAGE, 0, flags, metadata.encoded_len(), self.body.len());
+        let mut content = AlignedVec::with_capacity(header.stride());
+        content.resize(align(header.metadata_len()), 0);
+        metadata.encode_into(&mut content[..header.metadata_len()]);
+        content.extend_from_slice(self.body);
+        OwnedMessage { header, content, no_routes: RouteNames::default() }
     }
 
     /// The router has checked the metadata, so the fallbacks here and above are never taken.
@@ -94,6 +123,32 @@ impl std::fmt::Debug for Message<'_> {
         let mut message = formatter.debug_struct("Message");
         message.field("exchange", &self.exchange()).field("routing_key", &self.routing_key());
         message.field("body_len", &self.body.len()).finish_non_exhaustive()
+    }
+}
+
+/// A copy of a received message: see [`Message::to_owned`].
+#[derive(Clone)]
+pub struct OwnedMessage {
+    header: Header,
+    content: AlignedVec,
+    no_routes: RouteNames,
+}
+
+impl OwnedMessage {
+    /// The whole message: exchange, routing key, properties and body.
+    pub fn message(&self) -> Message<'_> {
+        Message::new(self.header, &self.content, &self.no_routes)
+    }
+
+    /// The body. It starts on a multiple of 16.
+    pub fn body(&self) -> &[u8] {
+        self.message().body()
+    }
+}
+
+impl std::fmt::Debug for OwnedMessage {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.message().fmt(formatter)
     }
 }
 
