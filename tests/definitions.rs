@@ -14,20 +14,20 @@ const LOGS: &str = r##"{
 
 /// Each file that loads, with its exchanges, queues and bindings, and words of its warnings.
 const SAMPLES: [(&str, [usize; 3], &[&str]); 14] = [
-    ("census-no-version", [9, 33, 26], &["Field.other", "Field.refusals", "x-dead-letter-exchange", "password hash"]),
+    ("census-no-version", [9, 33, 26], &["Field.other", "Field.refusals", "password hash"]),
     ("missing-arguments", [1, 2, 2], &["users are kept but not enforced"]),
-    ("overflow-no-vhost-list", [2, 12, 12], &["x-overflow", "x-max-length", "x-message-ttl"]),
+    ("overflow-no-vhost-list", [2, 12, 12], &[]),
     ("v2.8-tutorial-e2e", [6, 9, 13], &["unusable password hash"]),
     ("v3.6-federation", [1, 1, 1], &["federation is kept", "federation-upstream-set", "virtual host is not declared"]),
-    ("v3.6-policies", [1, 0, 0], &["mirroring", "expires", "max-length"]),
-    ("v3.6-publishing", [4, 13, 24], &["mirroring", "dead-letter-exchange", "user is not declared"]),
+    ("v3.6-policies", [1, 0, 0], &["mirroring"]),
+    ("v3.6-publishing", [4, 13, 24], &["mirroring", "user is not declared"]),
     ("v3.7-four-vhosts", [20, 32, 2], &["virtual host limits", "amq.gen-"]),
     ("v3.11-streams-ae-policy", [2, 14, 13], &["shovels", "\"stream\""]),
-    ("v3.12-trading", [5, 14, 14], &["unusable password hash", "x-message-ttl"]),
-    ("v3.12-ttl-policy", [2, 12, 12], &["policy key \"message-ttl\""]),
+    ("v3.12-trading", [5, 14, 14], &["unusable password hash"]),
+    ("v3.12-ttl-policy", [2, 12, 12], &["users are kept"]),
     ("v3.13-quorum-dlx", [2, 18, 20], &["\"quorum\"", "\"description\""]),
     ("v4.0-single-vhost-export", [0, 3, 0], &["virtual host limits", "\"quorum\"", "\"stream\""]),
-    ("v4.2-operator-policy", [0, 0, 0], &["operator policies"]),
+    ("v4.2-operator-policy", [0, 0, 0], &[]),
 ];
 
 /// The path of a published definitions file. They are under other licences, and so lie outside the repository.
@@ -51,7 +51,12 @@ fn published_files_load_with_their_warnings_and_survive_a_round_trip() {
         assert!(!outcome.stderr.contains("PLACEHOLDER"), "{name}: a secret is in {}", outcome.stderr);
         let skipped_bindings = outcome.stderr.lines().filter(|line| line.contains("queue is not declared")).count();
         assert_eq!(skipped_bindings, if name.starts_with("census") { 8 } else { 0 }, "{name}");
-        outcome.warns(warnings);
+        assert_mentions(&outcome.stderr, warnings);
+        assert_eq!(outcome.stderr.is_empty(), warnings.is_empty(), "{name}: {}", outcome.stderr);
+        for enforced in ["message-ttl", "max-length", "overflow", "expires", "dead-letter-exchange"] {
+            assert!(!outcome.stderr.contains(enforced), "{name}: {}", outcome.stderr);
+        }
+        outcome.success();
 
         let export = daemon.json(&["export"]);
         assert_eq!(["exchanges", "queues", "bindings"].map(|list| export[list].as_array().unwrap().len()), counts);

@@ -1,9 +1,9 @@
 //! Exchanges, queues and bindings, as they are declared.
 
 use crate::error::Refusal;
-use crate::table::Table;
+use crate::table::{Table, Value};
 use rkyv::{Archive, Deserialize, Serialize};
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, time::Duration};
 
 /// How an exchange chooses among its bindings.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ pub struct Exchange {
     pub name: String,
     /// How it routes.
     pub kind: ExchangeType,
-    /// Recorded, compared on redeclaring, and exported.
+    /// It survives a restart of the daemon.
     pub durable: bool,
     /// Delete it when its last outgoing binding goes.
     pub auto_delete: bool,
@@ -76,7 +76,15 @@ impl Exchange {
             arguments: Table::new(),
         }
     }
+
+    /// It keeps the last message of each routing key, and hands those that match to a queue that binds later.
+    pub fn retaining(mut self) -> Exchange {
+        self.arguments.set("x-retain", true).expect(FITS);
+        self
+    }
 }
+
+const FITS: &str = "a name is shorter than 4 GiB";
 
 impl From<(&str, ExchangeType)> for Exchange {
     fn from((name, kind): (&str, ExchangeType)) -> Exchange {
@@ -84,24 +92,159 @@ impl From<(&str, ExchangeType)> for Exchange {
     }
 }
 
+/// What a queue does with a message that would take it over a length limit.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Debug)]
+pub enum Overflow {
+    /// Drops or dead-letters its oldest messages to make room.
+    #[default]
+    DropHead,
+    /// Turns the new message down.
+    RejectPublish,
+    /// Turns the new message down, and dead-letters it.
+    RejectPublishDlx,
+    /// Makes the publisher wait. RabbitMQ lacks this.
+    Block,
+}
+
+impl Overflow {
+    const ALL: [Overflow; 4] =
+        [Overflow::DropHead, Overflow::RejectPublish, Overflow::RejectPublishDlx, Overflow::Block];
+
+    /// The values of `x-overflow`.
+    pub const NAMES: [&str; 4] = ["drop-head", "reject-publish", "reject-publish-dlx", "block"];
+
+    /// Its value of `x-overflow`.
+    pub fn as_str(self) -> &'static str {
+        Overflow::NAMES[self as usize]
+    }
+}
+
+impl FromStr for Overflow {
+    type Err = Refusal;
+
+    fn from_str(name: &str) -> Result<Overflow, Refusal> {
+        Overflow::ALL.into_iter().find(|overflow| overflow.as_str() == name).ok_or_else(|| {
+            Refusal::Invalid(format!("unknown overflow {name:?}: use one of {}", Overflow::NAMES.join(", ")))
+        })
+    }
+}
+
 /// A queue to declare.
+///
+/// ```
+/// use ringway_ipc::{Overflow, Queue};
+///
+/// let jobs = Queue::new("jobs").max_length(10_000).overflow(Overflow::Block).dead_letter_exchange("failed");
+/// assert_eq!(jobs.arguments.get("x-overflow"), Some("block".into()));
+/// ```
 #[derive(Clone, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
 pub struct Queue {
-    /// At most 255 bytes. Names that start with `amq.` are reserved.
+    /// At most 255 bytes. Names that start with `amq.` are reserved. If it is empty, the daemon makes one up.
     pub name: String,
-    /// Recorded, compared on redeclaring, and exported.
+    /// It survives a restart of the daemon, with its persistent messages. An exclusive queue never does.
     pub durable: bool,
     /// Delete it, with its messages, when its last consumer goes.
     pub auto_delete: bool,
-    /// RabbitMQ's `x-` arguments.
+    /// Other connections may only publish to it, and it is deleted when this one closes.
+    pub exclusive: bool,
+    /// RabbitMQ's `x-` arguments, which the methods set.
     pub arguments: Table,
 }
 
 impl Queue {
     /// A durable queue with no other options.
     pub fn new(name: impl Into<String>) -> Queue {
-        Queue { name: name.into(), durable: true, auto_delete: false, arguments: Table::new() }
+        Queue { name: name.into(), durable: true, auto_delete: false, exclusive: false, arguments: Table::new() }
     }
+
+    /// An exclusive queue that the daemon names.
+    pub fn temporary() -> Queue {
+        Queue::new("").transient().exclusive()
+    }
+
+    /// It is gone after a restart of the daemon.
+    pub fn transient(self) -> Queue {
+        Queue { durable: false, ..self }
+    }
+
+    /// It is deleted, with its messages, when its last consumer goes.
+    pub fn auto_delete(self) -> Queue {
+        Queue { auto_delete: true, ..self }
+    }
+
+    /// Other connections may only publish to it, and it is deleted when this one closes.
+    pub fn exclusive(self) -> Queue {
+        Queue { exclusive: true, ..self }
+    }
+
+    /// A message that has waited this long is dropped or dead-lettered.
+    pub fn message_ttl(self, ttl: Duration) -> Queue {
+        self.with("x-message-ttl", milliseconds(ttl))
+    }
+
+    /// It is deleted once it has been unused for this long.
+    pub fn expires(self, unused_for: Duration) -> Queue {
+        self.with("x-expires", milliseconds(unused_for))
+    }
+
+    /// The most messages that may wait in it. See [`Queue::overflow`].
+    pub fn max_length(self, messages: u64) -> Queue {
+        self.with("x-max-length", whole(messages))
+    }
+
+    /// The most bytes of bodies that may wait in it. See [`Queue::overflow`].
+    pub fn max_length_bytes(self, bytes: u64) -> Queue {
+        self.with("x-max-length-bytes", whole(bytes))
+    }
+
+    /// What happens at a length limit.
+    pub fn overflow(self, overflow: Overflow) -> Queue {
+        self.with("x-overflow", overflow.as_str())
+    }
+
+    /// Where messages go that are rejected, expire or overflow.
+    pub fn dead_letter_exchange(self, exchange: &str) -> Queue {
+        self.with("x-dead-letter-exchange", exchange)
+    }
+
+    /// The routing key that they get instead of their own. It needs [`Queue::dead_letter_exchange`].
+    pub fn dead_letter_routing_key(self, key: &str) -> Queue {
+        self.with("x-dead-letter-routing-key", key)
+    }
+
+    /// Messages of a higher priority, up to this one, go first.
+    pub fn max_priority(self, highest: u8) -> Queue {
+        self.with("x-max-priority", whole(highest))
+    }
+
+    /// One consumer gets all the messages, and the next takes over when it goes.
+    pub fn single_active_consumer(self) -> Queue {
+        self.with("x-single-active-consumer", true)
+    }
+
+    /// It keeps only this many of the newest messages, and never holds up a publisher.
+    pub fn keep_newest(self, messages: u64) -> Queue {
+        self.with("x-keep-newest", whole(messages))
+    }
+
+    /// It keeps only the newest message of each routing key, and never holds up a publisher.
+    pub fn newest_per_key(self) -> Queue {
+        self.with("x-newest-per-key", true)
+    }
+
+    fn with(mut self, argument: &str, value: impl Into<Value>) -> Queue {
+        self.arguments.set(argument, value).expect(FITS);
+        self
+    }
+}
+
+fn whole(number: impl TryInto<i64>) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+/// Rounded up, as zero has a meaning of its own.
+fn milliseconds(duration: Duration) -> i64 {
+    whole(duration.as_nanos().div_ceil(1_000_000))
 }
 
 impl<S: AsRef<str> + ?Sized> From<&S> for Queue {

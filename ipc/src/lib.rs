@@ -43,7 +43,7 @@ pub use client::{
     Message, OwnedMessage, Publisher, Returned, Route, Tag, Waitable, wait_any,
 };
 pub use consume_options::ConsumeOptions;
-pub use declarations::{Binding, DeleteIf, Destination, Exchange, ExchangeType, Queue};
+pub use declarations::{Binding, DeleteIf, Destination, Exchange, ExchangeType, Overflow, Queue};
 pub use error::{Error, Limit, Refusal, Result};
 #[doc(inline)]
 pub use properties::Properties;

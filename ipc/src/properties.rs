@@ -36,7 +36,16 @@ const DELIVERY_MODE: usize = 3;
 const PRIORITY: usize = 4;
 pub(crate) const CORRELATION_ID: usize = 5;
 pub(crate) const REPLY_TO: usize = 6;
+const EXPIRATION: usize = 7;
 const TIMESTAMP: usize = 9;
+
+/// The content of each property that is present.
+type Parts<'a> = [Option<&'a [u8]>; COUNT];
+
+/// The header whose routing keys consumers do not see.
+pub const BCC: &[u8] = b"BCC";
+/// The longest time to live of a message or a queue: ten years, as in RabbitMQ.
+pub const MAX_TTL_MS: u64 = 315_360_000_000;
 
 /// How a property is laid out: the width of its leading length, or else its own fixed width.
 const fn widths(index: usize) -> (usize, usize) {
@@ -70,17 +79,99 @@ fn walk(encoded: &[u8], mut visit: impl FnMut(usize, Range<usize>)) -> Option<()
     (at == encoded.len()).then_some(())
 }
 
-/// Checks encoded properties throughout, and finds the headers table in them, without its leading
-/// length. `None` if they are malformed; an empty range if there are no headers.
 #[inline]
-pub fn locate_headers(encoded: &[u8]) -> Option<Range<usize>> {
-    let mut headers = 0..0;
-    walk(encoded, |index, place| {
-        if index == HEADERS {
-            headers = place;
+fn split(encoded: &[u8]) -> Option<Parts<'_>> {
+    let mut parts = [None; COUNT];
+    walk(encoded, |index, place| parts[index] = Some(&encoded[place]))?;
+    Some(parts)
+}
+
+/// Replaces the contents of `out`.
+fn join(parts: Parts<'_>, out: &mut Vec<u8>) -> Result<(), Limit> {
+    out.clear();
+    out.extend([0, 0]);
+    let mut flags = 0u16;
+    for (index, bytes) in parts.into_iter().enumerate() {
+        let Some(bytes) = bytes else { continue };
+        flags |= 0x8000 >> index;
+        match widths(index).0 {
+            0 => {}
+            1 => {
+                Limit::check_fixed("a text property's length", bytes.len(), MAX_NAME_BYTES)?;
+                out.push(bytes.len() as u8);
+            }
+            _ => out.extend((bytes.len() as u32).to_be_bytes()),
         }
+        out.extend_from_slice(bytes);
+    }
+    out[..2].copy_from_slice(&flags.to_be_bytes());
+    if flags == 0 {
+        out.clear();
+    }
+    Ok(())
+}
+
+fn rejoin(parts: Parts<'_>) -> Vec<u8> {
+    let mut encoded = Vec::with_capacity(2 + parts.iter().flatten().map(|part| 4 + part.len()).sum::<usize>());
+    join(parts, &mut encoded).expect("text that had a length byte fits one");
+    encoded
+}
+
+/// The properties that the daemon acts on.
+#[derive(Clone, Copy, Default)]
+pub struct Outline<'a> {
+    /// The encoded table, without its leading length. Empty if there is none.
+    pub headers: &'a [u8],
+    /// Whether the delivery mode is 2.
+    pub persistent: bool,
+    /// As it was written: see [`parse_expiration`].
+    pub expiration: Option<&'a [u8]>,
+}
+
+/// Checks encoded properties throughout. `None` if they are malformed.
+#[inline]
+pub fn outline(encoded: &[u8]) -> Option<Outline<'_>> {
+    let mut outline = Outline::default();
+    walk(encoded, |index, place| match index {
+        HEADERS => outline.headers = &encoded[place],
+        DELIVERY_MODE => outline.persistent = encoded[place.start] == 2,
+        EXPIRATION => outline.expiration = Some(&encoded[place]),
+        _ => {}
     })?;
-    table::is_valid(&encoded[headers.clone()], MAX_NESTING).then_some(headers)
+    table::is_valid(outline.headers, MAX_NESTING).then_some(outline)
+}
+
+/// The milliseconds in the text of an expiration, if it is a whole number up to [`MAX_TTL_MS`].
+pub fn parse_expiration(text: &[u8]) -> Option<u64> {
+    str::from_utf8(text).ok()?.parse().ok().filter(|&ms| ms <= MAX_TTL_MS)
+}
+
+/// The priority in encoded properties, or 0.
+#[inline]
+pub fn priority(encoded: &[u8]) -> u8 {
+    find(encoded, PRIORITY).map_or(0, |byte| byte[0])
+}
+
+/// The expiration in encoded properties, if they have a valid one.
+#[inline]
+pub fn expiration_ms(encoded: &[u8]) -> Option<u64> {
+    parse_expiration(find(encoded, EXPIRATION)?)
+}
+
+/// Encoded properties as a consumer may see them. The headers table stays, even if it is now empty.
+pub fn without_bcc(encoded: &[u8]) -> Vec<u8> {
+    let Some(mut parts) = split(encoded) else { return encoded.into() };
+    let visible = |headers| table::fields(headers).filter(|field| field.key != BCC).map(|field| field.encoded);
+    let headers = parts[HEADERS].map(|headers| Vec::from_iter(visible(headers)).concat());
+    parts[HEADERS] = headers.as_deref();
+    rejoin(parts)
+}
+
+/// Encoded properties as a dead letter has them: with these encoded headers, and no expiration.
+pub fn for_dead_letter(encoded: &[u8], headers: &[u8]) -> Vec<u8> {
+    let mut parts = split(encoded).unwrap_or_default();
+    (parts[HEADERS], parts[EXPIRATION]) = (Some(headers), None);
+    rejoin(parts)
 }
 
 /// The bytes of one property.
@@ -113,7 +204,7 @@ impl Properties {
             property.as_deref().map(str::as_bytes)
         }
         let timestamp = self.timestamp.map(u64::to_be_bytes);
-        let properties: [Option<&[u8]>; COUNT] = [
+        let parts: Parts<'_> = [
             text(&self.content_type),
             text(&self.content_encoding),
             self.headers.as_ref().map(Table::encoded),
@@ -129,33 +220,13 @@ impl Properties {
             text(&self.app_id),
             text(&self.cluster_id),
         ];
-        out.clear();
-        out.extend([0, 0]);
-        let mut flags = 0u16;
-        for (index, bytes) in properties.into_iter().enumerate() {
-            let Some(bytes) = bytes else { continue };
-            flags |= 0x8000 >> index;
-            match widths(index).0 {
-                0 => {}
-                1 => {
-                    Limit::check_fixed("a text property's length", bytes.len(), MAX_NAME_BYTES)?;
-                    out.push(bytes.len() as u8);
-                }
-                _ => out.extend((bytes.len() as u32).to_be_bytes()),
-            }
-            out.extend_from_slice(bytes);
-        }
-        out[..2].copy_from_slice(&flags.to_be_bytes());
-        if flags == 0 {
-            out.clear();
-        }
+        join(parts, out)?;
         Ok(check_len(out)?)
     }
 
     /// The inverse of [`Properties::encode`]. `None` if the bytes are malformed.
     pub fn decode(encoded: &[u8]) -> Option<Properties> {
-        let mut found: [Option<&[u8]>; COUNT] = [None; COUNT];
-        walk(encoded, |index, place| found[index] = Some(&encoded[place]))?;
+        let found = split(encoded)?;
         let text = |index: usize| found[index].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         let number = |index: usize| found[index].map(big_endian);
         Some(Properties {
@@ -169,7 +240,7 @@ impl Properties {
             priority: number(PRIORITY).map(|priority| priority as u8),
             correlation_id: text(CORRELATION_ID),
             reply_to: text(REPLY_TO),
-            expiration: text(7),
+            expiration: text(EXPIRATION),
             message_id: text(8),
             timestamp: number(TIMESTAMP),
             message_type: text(10),

@@ -107,9 +107,7 @@ impl Value {
 
 fn encode_sized(tag: u8, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Error> {
     Limit::check_fixed("a table value's length", bytes.len(), u32::MAX as usize)?;
-    out.push(tag);
-    out.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
-    out.extend_from_slice(bytes);
+    RawValue { tag, bytes }.write_item(out);
     Ok(())
 }
 
@@ -146,6 +144,13 @@ impl Table {
         self.0.push(key.len() as u8);
         self.0.extend_from_slice(key.as_bytes());
         value.into().encode(&mut self.0, MAX_NESTING).inspect_err(|_| self.0.truncate(start))
+    }
+
+    /// Like [`Table::push`], but drops any earlier field with this key.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) -> Result<(), Error> {
+        let others = fields(&self.0).filter(|field| field.key != key.as_bytes());
+        *self = Table(others.flat_map(|field| field.encoded).copied().collect()).with(key, value)?;
+        Ok(())
     }
 
     /// Like [`Table::push`], for chaining.
@@ -218,6 +223,22 @@ impl<'a> RawValue<'a> {
         };
         let (bytes, rest) = rest.split_at_checked(len)?;
         Some((RawValue { tag, bytes }, rest))
+    }
+
+    /// Appends it to an encoded array. It is under 4 GiB.
+    pub fn write_item(self, out: &mut Vec<u8>) {
+        out.push(self.tag);
+        if matches!(self.tag, b'S' | b'x' | b'A' | b'F') {
+            out.extend_from_slice(&(self.bytes.len() as u32).to_be_bytes());
+        }
+        out.extend_from_slice(self.bytes);
+    }
+
+    /// Appends it to an encoded table, under a key of at most 255 bytes.
+    pub fn write_field(self, key: &[u8], out: &mut Vec<u8>) {
+        out.push(key.len() as u8);
+        out.extend_from_slice(key);
+        self.write_item(out);
     }
 
     /// The items of an array.

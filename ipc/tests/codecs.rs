@@ -5,7 +5,7 @@ use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use ringway_ipc::properties::locate_headers;
+use ringway_ipc::properties::outline;
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::table::MAX_NESTING;
 use ringway_ipc::{Properties, Table, Value};
@@ -93,7 +93,7 @@ proptest! {
     fn properties_survive_encoding(properties in properties()) {
         let encoded = properties.encode().unwrap();
         let headers = properties.headers.clone().unwrap_or_default();
-        prop_assert_eq!(&encoded[locate_headers(&encoded).unwrap()], headers.encoded());
+        prop_assert_eq!(outline(&encoded).unwrap().headers, headers.encoded());
         prop_assert_eq!(Properties::decode(&encoded), Some(properties));
     }
 
@@ -112,7 +112,7 @@ proptest! {
         bytes in damaged(properties().prop_map(|properties| properties.encode().unwrap())),
     ) {
         let decoded = Properties::decode(&bytes).map(|properties| properties.headers.unwrap_or_default());
-        prop_assert_eq!(locate_headers(&bytes).map(|place| &bytes[place]), decoded.as_ref().map(Table::encoded));
+        prop_assert_eq!(outline(&bytes).map(|outline| outline.headers), decoded.as_ref().map(Table::encoded));
     }
 
     #[test]

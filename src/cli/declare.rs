@@ -66,7 +66,13 @@ impl Declare {
                 target.connect()?.declare_exchange(exchange)?;
             }
             Declare::Queue { name, options: Options { auto_delete, transient, arguments } } => {
-                let queue = Queue { name, durable: !transient, auto_delete, arguments: table_of(&arguments)? };
+                let queue = Queue {
+                    name,
+                    durable: !transient,
+                    auto_delete,
+                    exclusive: false,
+                    arguments: table_of(&arguments)?,
+                };
                 target.connect()?.declare_queue(queue)?.warnings.iter().for_each(warn);
             }
             Declare::Vhost { name } => target.connect_to_root()?.declare_vhost(&name)?,

@@ -9,7 +9,7 @@ use super::fleet::Fleet;
 use crate::queue::Queue;
 use crate::router::{ClientId, RingSizes, Router, Slot};
 use crate::settings::Limits;
-use crate::topology::{Change, QueueId, Topology, VhostId};
+use crate::topology::{Change, Declared, QueueId, Topology, VhostId};
 use foldhash::{HashMap, HashSet};
 use ringway_ipc::control::{Reply, Request};
 use ringway_ipc::{DeleteIf, Refusal};
@@ -70,15 +70,16 @@ impl Broker {
             }
             Request::CheckExchange(name) => self.topology.check_publishable(vhost, &name).map(done),
             Request::DeclareQueue(queue) => {
-                let name = queue.name.clone();
-                let declared = self.change(|topology| topology.declare_queue(vhost, queue));
-                declared.map(|warnings| Reply::Declared(ringway_ipc::DeclaredQueue { name, warnings }))
+                let declared = self.change(|topology| topology.declare_queue(vhost, queue, client));
+                declared.map(|Declared { name, warnings, .. }| {
+                    Reply::Declared(ringway_ipc::DeclaredQueue { name, warnings })
+                })
             }
             Request::DeleteQueue(name, only_if) => self.delete_queue(vhost, &name, only_if).map(Reply::Count),
             Request::Purge(name) => self.purge(vhost, &name).map(Reply::Count),
-            Request::Bind(binding) => self.change(|topology| topology.bind(vhost, binding)).map(done),
+            Request::Bind(binding) => self.change(|topology| topology.bind(vhost, binding, client)).map(done),
             Request::Unbind(binding) => {
-                self.change(|topology| topology.unbind(vhost, binding)).map(|found| Reply::Count(found.into()))
+                self.change(|topology| topology.unbind(vhost, binding, client)).map(|found| Reply::Count(found.into()))
             }
             // The closure owns the text, so that it is freed before the routers' tables grow.
             Request::Import { json, vhost, strict } => {

@@ -185,7 +185,7 @@ mod tests {
 
     fn remember(memo: &mut Memo, key: &[u8], queues: &[u32]) {
         let queues = Vec::from_iter(queues.iter().map(|&id| QueueId(id)));
-        memo.remember(VHOST, key, &Resolution { exchange: ExchangeId(0), queues: &queues, has_bcc: false });
+        memo.remember(VHOST, key, &Resolution { exchange: ExchangeId(0), queues: &queues, has_bcc: false, flags: 0 });
     }
 
     fn find(memo: &mut Memo, vhost: VhostId, key: &[u8]) -> Option<Vec<u32>> {

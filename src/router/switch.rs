@@ -6,7 +6,7 @@ use super::link::LinkIn;
 use super::memo::{Memo, Probe};
 use super::queues::Queues;
 use crate::queue::{Parcel, RouteName};
-use crate::routing::{self, Resolution, Tables};
+use crate::routing::{Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use ringway_ipc::Refusal;
 use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
@@ -244,7 +244,7 @@ impl Route {
                 Err(refusal) => return (&self.name, Err(refusal)),
             }
         }
-        (&self.name, Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false }))
+        (&self.name, Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false, flags: 0 }))
     }
 }
 
@@ -280,7 +280,7 @@ fn divert(
             return true;
         }
     };
-    let without_bcc = resolution.has_bcc.then(|| routing::without_bcc(metadata.properties));
+    let without_bcc = resolution.has_bcc.then(|| ringway_ipc::properties::without_bcc(metadata.properties));
     metadata.properties = without_bcc.as_deref().unwrap_or(metadata.properties);
     if resolution.queues.is_empty() {
         unroutable[resolution.exchange.0 as usize] += run.count as u64;

@@ -5,7 +5,7 @@ use super::message::Message;
 use super::near_miss::{self, Likeness};
 use super::tables::{Trace, Visit, default_binding};
 use super::targets::Union;
-use crate::topology::{Edge, ExchangeId, QueueId, Target, Topology};
+use crate::topology::{Edge, ExchangeId, QueueId, Target, Topology, is_retainer_name};
 use foldhash::HashSet;
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::{Binding, Destination, Exchange, ExchangeType, Explanation, Hop, NearMiss};
@@ -21,9 +21,10 @@ pub fn explain(topology: &Topology, trace: &Trace, metadata: Metadata<'_>) -> Ex
     let message = Message::check(metadata).expect("a message that was traced is well formed");
     let queues = trace.queues.iter().map(|&queue| Target::Queue(queue));
     let reached = queues.chain(trace.visits.iter().map(|visit| Target::Exchange(visit.exchange))).collect();
-    let explainer = Explainer { topology, trace, likeness: Likeness::new(&message), message, reached };
     let mut queues = Vec::from_iter(trace.queues.iter().map(|&id| topology.queue(id).expect(IN_STEP).name.clone()));
     queues.sort_unstable();
+    let is_lost = queues.iter().all(|name| is_retainer_name(name));
+    let explainer = Explainer { topology, trace, likeness: Likeness::new(&message), message, reached, is_lost };
     Explanation { hops: trace.visits.iter().map(|&visit| explainer.hop(visit)).collect(), queues }
 }
 
@@ -33,6 +34,8 @@ struct Explainer<'a> {
     message: Message<'a>,
     likeness: Likeness,
     reached: HashSet<Target>,
+    /// Whether no binding leads it to a queue. It may still be retained.
+    is_lost: bool,
 }
 
 impl Explainer<'_> {
@@ -48,13 +51,12 @@ impl Explainer<'_> {
             |wanted| edges.iter().zip(&matches).filter(move |pair| *pair.1 == wanted).map(|pair| &**pair.0);
         let mut matched = Vec::from_iter(with_outcome(true).map(|edge| self.topology.binding(edge)));
         matched.sort_unstable();
-        let is_lost = self.trace.queues.is_empty();
         Hop {
             exchange: name.clone(),
             kind: *kind,
             matched,
             alternate: visit.alternate.map(|id| Destination::Exchange(self.exchange(id).name.clone())),
-            near_misses: if is_lost { self.near_misses(*kind, with_outcome(false).collect()) } else { Vec::new() },
+            near_misses: if self.is_lost { self.near_misses(*kind, with_outcome(false).collect()) } else { Vec::new() },
         }
     }
 
@@ -63,7 +65,7 @@ impl Explainer<'_> {
         if !self.exchange(source).name.is_empty() {
             return self.topology.edges_from(source).map(|edge| Cow::Borrowed(&**edge)).collect();
         }
-        let queues = self.topology.queues(self.trace.vhost);
+        let queues = self.topology.queues(self.trace.vhost).filter(|(_, queue)| !is_retainer_name(&queue.name));
         queues.map(|(id, queue)| Cow::Owned(Edge { source, ..default_binding(id, &queue.name) })).collect()
     }
 

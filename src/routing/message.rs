@@ -1,12 +1,14 @@
 //! The parts of a message that routing reads.
 
 use ringway_ipc::Refusal;
-use ringway_ipc::properties::locate_headers;
-use ringway_ipc::shm::frame::Metadata;
+use ringway_ipc::properties::{self, BCC, MAX_TTL_MS};
+use ringway_ipc::shm::frame::{Metadata, flag};
 use ringway_ipc::table::{self, RawField};
 
-const CC: &[u8] = b"CC";
-pub const BCC: &[u8] = b"BCC";
+pub const CC: &[u8] = b"CC";
+
+/// In a dead letter, says that the keys in `CC` no longer apply. No publisher can send it, and no consumer sees it.
+pub const COPIES_SPENT: &[u8] = b"\x03BCCV";
 
 /// A message whose key and properties have been checked.
 #[derive(Clone, Copy, Default)]
@@ -17,6 +19,8 @@ pub struct Message<'a> {
     /// Whether there is a `CC` or a `BCC` header.
     pub has_copies: bool,
     pub has_bcc: bool,
+    /// The frame flags that its properties call for.
+    pub flags: u8,
 }
 
 impl<'a> Message<'a> {
@@ -27,15 +31,29 @@ impl<'a> Message<'a> {
         }
         let mut message = Message { key: metadata.key, ..Message::default() };
         if !metadata.properties.is_empty() {
-            message.read_headers(metadata.properties)?;
+            message.read_properties(metadata.properties)?;
         }
         Ok(message)
     }
 
-    fn read_headers(&mut self, properties: &'a [u8]) -> Result<(), Box<Refusal>> {
-        let place = locate_headers(properties)
+    /// A message that is in a queue, and so was checked before. It may be a dead letter.
+    pub fn queued(metadata: Metadata<'a>) -> Message<'a> {
+        let headers = properties::outline(metadata.properties).unwrap_or_default().headers;
+        let has_copies =
+            copy_fields(headers).next().is_some() && copy_fields(headers).all(|field| field.encoded != COPIES_SPENT);
+        let has_bcc = copy_fields(headers).any(|field| field.key == BCC);
+        Message { key: metadata.key, headers, has_copies, has_bcc, flags: 0 }
+    }
+
+    fn read_properties(&mut self, encoded: &'a [u8]) -> Result<(), Box<Refusal>> {
+        let outline = properties::outline(encoded)
             .ok_or_else(|| invalid("the message's properties are malformed: encode them as AMQP 0-9-1 does"))?;
-        self.headers = &properties[place];
+        self.headers = outline.headers;
+        self.flags = if outline.persistent { flag::PERSISTENT } else { 0 };
+        if let Some(text) = outline.expiration {
+            properties::parse_expiration(text).ok_or_else(|| bad_expiration(text))?;
+            self.flags |= flag::EXPIRES;
+        }
         for field in copy_fields(self.headers) {
             if field.value.tag != b'A' {
                 let name = field.key.escape_ascii();
@@ -49,9 +67,18 @@ impl<'a> Message<'a> {
 
     /// The routing key, then the strings in `CC` and `BCC`.
     pub fn keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        let copies = copy_fields(if self.has_copies { self.headers } else { &[] });
-        let strings = copies.flat_map(|field| field.value.items()).filter(|item| item.tag == b'S');
-        std::iter::once(self.key).chain(strings.map(|item| item.bytes))
+        self.keys_of(|_| true)
+    }
+
+    /// The routing key, then the strings in `CC`.
+    pub fn visible_keys(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        self.keys_of(|field| field.key == CC)
+    }
+
+    fn keys_of(&self, wanted: fn(&RawField<'a>) -> bool) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let copies = copy_fields(if self.has_copies { self.headers } else { &[] }).filter(wanted);
+        let items = copies.filter(|field| field.value.tag == b'A').flat_map(|field| field.value.items());
+        std::iter::once(self.key).chain(items.filter(|item| item.tag == b'S').map(|item| item.bytes))
     }
 }
 
@@ -64,16 +91,8 @@ fn invalid(reason: &str) -> Box<Refusal> {
     Box::new(Refusal::Invalid(reason.into()))
 }
 
-/// Encoded properties as a consumer may see them. The headers table stays, even if it is now empty.
-pub fn without_bcc(properties: &[u8]) -> Vec<u8> {
-    let Some(place) = locate_headers(properties).filter(|place| !place.is_empty()) else { return properties.into() };
-    let mut stripped = Vec::with_capacity(properties.len());
-    stripped.extend_from_slice(&properties[..place.start]);
-    for field in super::headers::visible(&properties[place.clone()]) {
-        stripped.extend_from_slice(field.encoded);
-    }
-    let table_len = (stripped.len() - place.start) as u32;
-    stripped[place.start - size_of::<u32>()..place.start].copy_from_slice(&table_len.to_be_bytes());
-    stripped.extend_from_slice(&properties[place.end..]);
-    stripped
+#[cold]
+fn bad_expiration(text: &[u8]) -> Box<Refusal> {
+    let text = String::from_utf8_lossy(text);
+    invalid(&format!("the expiration is {text:?}: make it a whole number of milliseconds from 0 to {MAX_TTL_MS}"))
 }

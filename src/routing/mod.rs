@@ -4,12 +4,14 @@
 //! here is shared, locked or does I/O. Once warm, resolving a message allocates nothing.
 
 mod byte_map;
+mod dead_letter;
 mod explain;
 mod headers;
 mod interner;
 mod matchers;
 mod message;
 mod near_miss;
+mod sieve;
 mod tables;
 mod targets;
 #[cfg(test)]
@@ -17,6 +19,7 @@ mod tests;
 mod topic;
 mod trie;
 
+pub use dead_letter::{DEATH_ALLOWANCE_BYTES, DeadLetter, Death};
 pub use explain::explain;
-pub use message::without_bcc;
+pub use sieve::Sieve;
 pub use tables::{Resolution, Tables, Trace};

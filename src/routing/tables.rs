@@ -4,7 +4,7 @@ use super::byte_map::{ByteMap, Key, Short};
 use super::matchers::{Indexes, Matcher};
 use super::message::Message;
 use super::targets::Union;
-use crate::topology::{Change, Edge, ExchangeId, QueueId, Target, VhostId};
+use crate::topology::{Change, Edge, ExchangeId, QueueId, Target, VhostId, is_retainer_name};
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::{ExchangeType, Refusal, Table};
 use std::sync::Arc;
@@ -16,8 +16,10 @@ pub struct Resolution<'a> {
     pub exchange: ExchangeId,
     /// The queues that it reaches, each once.
     pub queues: &'a [QueueId],
-    /// Whether its properties must go through [`without_bcc`](super::without_bcc).
+    /// Whether its properties have a `BCC` header, which consumers must not see.
     pub has_bcc: bool,
+    /// The frame flags that its properties call for: `PERSISTENT` and `EXPIRES`.
+    pub flags: u8,
 }
 
 /// The way that a message would take, for [`explain`](super::explain()).
@@ -40,8 +42,9 @@ struct Exchange {
     name: Arc<str>,
     internal: bool,
     alternate: Option<Arc<str>>,
-    /// The number of its bindings that lead to exchanges.
-    onward_bindings: usize,
+    retainer: Option<QueueId>,
+    /// Its bindings that lead to exchanges, and its retainer: with any, one look at its matcher is not enough.
+    detours: u32,
     matcher: Matcher,
 }
 
@@ -89,17 +92,25 @@ impl Tables {
                     name: name.clone(),
                     internal: *internal,
                     alternate: None,
-                    onward_bindings: 0,
+                    retainer: None,
+                    detours: 0,
                     matcher: Matcher::new(*id, *kind),
                 });
             }
             Change::SetAlternate { id, alternate } => directory.exchange_mut(*id).alternate = alternate.clone(),
+            Change::SetRetainer { id, queue } => {
+                let exchange = directory.exchange_mut(*id);
+                exchange.retainer = Some(*queue);
+                exchange.detours += 1;
+            }
             Change::RemoveExchange(id) => {
                 let exchange = directory.exchanges[id.0 as usize].take().expect(ADDED_FIRST);
                 directory.vhost_mut(exchange.vhost).exchanges.remove((*exchange.name).into());
                 self.last_entry = None;
             }
-            Change::AddQueue { id, vhost, name } => {
+            Change::SetQueueRules { .. } => {}
+            Change::AddQueue { name, .. } | Change::RemoveQueue { name, .. } if is_retainer_name(name) => {}
+            Change::AddQueue { id, vhost, name, .. } => {
                 directory.vhost_mut(*vhost).queues.bind(indexes, &default_binding(*id, name));
             }
             Change::RemoveQueue { id, vhost, name } => {
@@ -107,12 +118,12 @@ impl Tables {
             }
             Change::Bind(edge) => {
                 let source = directory.exchange_mut(edge.source);
-                source.onward_bindings += usize::from(matches!(edge.target, Target::Exchange(_)));
+                source.detours += u32::from(matches!(edge.target, Target::Exchange(_)));
                 source.matcher.bind(indexes, edge);
             }
             Change::Unbind(edge) => {
                 let source = directory.exchange_mut(edge.source);
-                source.onward_bindings -= usize::from(matches!(edge.target, Target::Exchange(_)));
+                source.detours -= u32::from(matches!(edge.target, Target::Exchange(_)));
                 source.matcher.unbind(indexes, edge);
             }
         }
@@ -125,12 +136,12 @@ impl Tables {
         let message = Message::check(metadata)?;
         let Tables { directory, indexes, reached, .. } = self;
         let exchange = directory.exchange(id);
-        let queues = if exchange.onward_bindings == 0 && exchange.alternate.is_none() && !message.has_copies {
+        let queues = if exchange.detours == 0 && exchange.alternate.is_none() && !message.has_copies {
             directory.matcher(exchange).targets(indexes, message.key, message.headers).queues
         } else {
             directory.walk(id, &message, indexes, reached, |_| {})
         };
-        Ok(Resolution { exchange: id, queues, has_bcc: message.has_bcc })
+        Ok(Resolution { exchange: id, queues, has_bcc: message.has_bcc, flags: message.flags })
     }
 
     /// Like [`Tables::resolve`], but records the way.
@@ -141,6 +152,17 @@ impl Tables {
         let queues =
             self.directory.walk(id, &message, &mut self.indexes, &mut self.reached, |visit| visits.push(visit));
         Ok(Trace { vhost, queues: queues.into(), visits })
+    }
+
+    /// The queues that a message reaches from any exchange, even an internal one. None if it is missing.
+    pub(super) fn reach(&mut self, vhost: VhostId, exchange: &str, message: &Message<'_>) -> &[QueueId] {
+        let Some(id) = self.directory.find(vhost, exchange.into()) else { return &[] };
+        self.directory.walk(id, message, &mut self.indexes, &mut self.reached, |_| {})
+    }
+
+    pub(super) fn queue_named(&mut self, vhost: VhostId, name: &[u8]) -> Option<QueueId> {
+        let queues = &self.directory.vhosts.get(vhost.0 as usize)?.queues;
+        queues.targets(&mut self.indexes, name, &[]).queues.first().copied()
     }
 
     /// The exchange of that name, if clients may publish to it.
@@ -206,6 +228,9 @@ impl Directory {
             visited += 1;
             let exchange = self.exchange(id);
             let matched = self.matcher(exchange).collect(indexes, message, reached);
+            if let Some(retainer) = exchange.retainer {
+                reached.add_queue(retainer);
+            }
             let alternate_name = exchange.alternate.as_deref().filter(|_| !matched);
             let alternate = alternate_name.and_then(|name| self.find(exchange.vhost, name.into()));
             if let Some(alternate) = alternate {

@@ -148,8 +148,13 @@ impl Union {
 
     #[inline]
     pub fn add(&mut self, targets: Targets<'_>) {
-        targets.queues.iter().for_each(|&queue| self.queues.add(queue, queue.0));
+        targets.queues.iter().for_each(|&queue| self.add_queue(queue));
         targets.exchanges.iter().for_each(|&exchange| self.add_exchange(exchange));
+    }
+
+    #[inline]
+    pub fn add_queue(&mut self, queue: QueueId) {
+        self.queues.add(queue, queue.0);
     }
 
     #[inline]

@@ -2,15 +2,26 @@
 
 use super::Result;
 use super::json::value_to_json;
-use ringway_ipc::{Limit, Refusal, Table, Value};
+use ringway_ipc::properties::MAX_TTL_MS;
+use ringway_ipc::{Limit, Overflow, Refusal, Table, Value};
 
 /// The largest table of arguments. It is RabbitMQ's default frame size, which a declaration must fit.
 pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 
 pub(super) const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
 pub(super) const QUEUE_TYPE: &str = "x-queue-type";
-const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
-const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
+pub(super) const RETAIN: &str = "x-retain";
+pub(super) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+pub(super) const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
+pub(super) const EXPIRES: &str = "x-expires";
+pub(super) const KEEP_NEWEST: &str = "x-keep-newest";
+pub(super) const MAX_LENGTH: &str = "x-max-length";
+pub(super) const MAX_LENGTH_BYTES: &str = "x-max-length-bytes";
+pub(super) const MAX_PRIORITY: &str = "x-max-priority";
+pub(super) const MESSAGE_TTL: &str = "x-message-ttl";
+pub(super) const NEWEST_PER_KEY: &str = "x-newest-per-key";
+pub(super) const OVERFLOW: &str = "x-overflow";
+pub(super) const SINGLE_ACTIVE: &str = "x-single-active-consumer";
 
 #[derive(Clone, Copy)]
 enum Rule {
@@ -21,34 +32,51 @@ enum Rule {
     OneOf(&'static [&'static str]),
 }
 
-/// The queue arguments that RabbitMQ checks, and compares on redeclaring.
-const QUEUE_RULES: [(&str, Rule); 21] = [
+/// The queue arguments that take effect.
+const ENFORCED: [(&str, Rule); 11] = [
     (DEAD_LETTER_EXCHANGE, Rule::Name),
     (DEAD_LETTER_KEY, Rule::Name),
+    (EXPIRES, Rule::Between(1, MAX_TTL_MS as i64)),
+    (KEEP_NEWEST, Rule::AtLeast(1)),
+    (MAX_LENGTH, Rule::AtLeast(0)),
+    (MAX_LENGTH_BYTES, Rule::AtLeast(0)),
+    (MAX_PRIORITY, Rule::Between(0, 255)),
+    (MESSAGE_TTL, Rule::Between(0, MAX_TTL_MS as i64)),
+    (NEWEST_PER_KEY, Rule::Flag),
+    (OVERFLOW, Rule::OneOf(&Overflow::NAMES)),
+    (SINGLE_ACTIVE, Rule::Flag),
+];
+
+/// The others that RabbitMQ checks, and compares on redeclaring.
+const ONLY_CHECKED: [(&str, Rule); 12] = [
     ("x-dead-letter-strategy", Rule::OneOf(&["at-most-once", "at-least-once"])),
     ("x-delivery-limit", Rule::AtLeast(-1)),
-    ("x-expires", Rule::AtLeast(1)),
     ("x-initial-cluster-size", Rule::AtLeast(1)),
     ("x-max-age", Rule::Name),
     ("x-max-in-memory-bytes", Rule::AtLeast(0)),
     ("x-max-in-memory-length", Rule::AtLeast(0)),
-    ("x-max-length", Rule::AtLeast(0)),
-    ("x-max-length-bytes", Rule::AtLeast(0)),
-    ("x-max-priority", Rule::Between(0, 255)),
-    ("x-message-ttl", Rule::AtLeast(0)),
-    ("x-overflow", Rule::OneOf(&["drop-head", "reject-publish", "reject-publish-dlx"])),
     ("x-queue-leader-locator", Rule::Name),
     ("x-queue-mode", Rule::OneOf(&["default", "lazy"])),
     (QUEUE_TYPE, Rule::OneOf(&["classic", "quorum", "stream"])),
     ("x-queue-version", Rule::Between(1, 2)),
     ("x-quorum-initial-group-size", Rule::AtLeast(0)),
-    ("x-single-active-consumer", Rule::Flag),
     ("x-stream-max-segment-size-bytes", Rule::AtLeast(0)),
 ];
 
+fn queue_rules() -> impl Iterator<Item = (&'static str, Rule)> {
+    ENFORCED.into_iter().chain(ONLY_CHECKED)
+}
+
+fn enforced_rule(key: &str) -> Option<Rule> {
+    ENFORCED.into_iter().find_map(|(known, rule)| (known == key).then_some(rule))
+}
+
 impl Rule {
     fn check(self, arguments: &Table, key: &str) -> Result<()> {
-        let Some(value) = arguments.get(key) else { return Ok(()) };
+        arguments.get(key).map_or(Ok(()), |value| self.check_value("argument", key, value))
+    }
+
+    fn check_value(self, what: &str, key: &str, value: Value) -> Result<()> {
         let (integer, text) = (value.as_integer(), value.as_str());
         let wanted = match self {
             Rule::AtLeast(least) if integer.is_none_or(|n| n < least) => format!("a whole number of {least} or more"),
@@ -62,7 +90,7 @@ impl Rule {
             }
             _ => return Ok(()),
         };
-        Err(Refusal::Invalid(format!("argument {key} is {}: it must be {wanted}", describe(Some(&value)))))
+        Err(Refusal::Invalid(format!("{what} {key} is {}: it must be {wanted}", describe(Some(&value)))))
     }
 }
 
@@ -88,6 +116,7 @@ pub(super) fn check_table(arguments: &Table) -> Result<()> {
 
 pub(super) fn check_exchange(arguments: &Table) -> Result<()> {
     check_table(arguments)?;
+    Rule::Flag.check(arguments, RETAIN)?;
     Rule::Name.check(arguments, ALTERNATE_EXCHANGE)
 }
 
@@ -97,11 +126,39 @@ pub(super) fn check_headers_binding(arguments: &Table) -> Result<()> {
 
 pub(super) fn check_queue(arguments: &Table) -> Result<()> {
     check_table(arguments)?;
-    QUEUE_RULES.iter().try_for_each(|(key, rule)| rule.check(arguments, key))?;
+    queue_rules().try_for_each(|(key, rule)| rule.check(arguments, key))?;
     if arguments.get(DEAD_LETTER_KEY).is_some() && arguments.get(DEAD_LETTER_EXCHANGE).is_none() {
         return Err(Refusal::Invalid(format!("argument {DEAD_LETTER_KEY} needs {DEAD_LETTER_EXCHANGE}: set both")));
     }
-    Ok(())
+    check_newest(arguments)
+}
+
+/// A queue of the newest messages keeps them in order of arrival, and never turns one down.
+fn check_newest(arguments: &Table) -> Result<()> {
+    let newest = match (arguments.get(KEEP_NEWEST), is_set(arguments, NEWEST_PER_KEY)) {
+        (Some(_), _) => KEEP_NEWEST,
+        (None, true) => NEWEST_PER_KEY,
+        (None, false) => return Ok(()),
+    };
+    let priority = arguments.get(MAX_PRIORITY).filter(|highest| highest.as_integer() != Some(0));
+    let overflow = arguments.get(OVERFLOW).filter(|name| name.as_str() != Some(Overflow::DropHead.as_str()));
+    let Some((key, value)) = priority.map(|value| (MAX_PRIORITY, value)).or(overflow.map(|value| (OVERFLOW, value)))
+    else {
+        return Ok(());
+    };
+    Err(Refusal::Invalid(format!(
+        "argument {newest} always drops the oldest message, so it cannot go with {key} {}: leave one of them out",
+        describe(Some(&value))
+    )))
+}
+
+/// Checks a policy's value for an argument that takes effect. The policy's key is the argument's without `x-`.
+pub(super) fn check_policy_value(argument: &str, value: Value) -> Result<()> {
+    enforced_rule(argument).map_or(Ok(()), |rule| rule.check_value("policy key", &argument[2..], value))
+}
+
+pub(super) fn is_set(arguments: &Table, flag: &str) -> bool {
+    arguments.get(flag) == Some(Value::Bool(true))
 }
 
 /// The first setting in which a redeclaration differs, in words.
@@ -117,10 +174,11 @@ fn optional_difference(setting: &str, old: Option<Value>, new: Option<Value>) ->
 
 pub(super) fn exchange_difference(old: &Table, new: &Table) -> Option<String> {
     optional_difference(ALTERNATE_EXCHANGE, old.get(ALTERNATE_EXCHANGE), new.get(ALTERNATE_EXCHANGE))
+        .or_else(|| difference(RETAIN, is_set(old, RETAIN), is_set(new, RETAIN)))
 }
 
 pub(super) fn queue_difference(old: &Table, new: &Table) -> Option<String> {
-    QUEUE_RULES.iter().find_map(|&(key, _)| {
+    queue_rules().find_map(|(key, _)| {
         let effective = |table: &Table| table.get(key).or_else(|| (key == QUEUE_TYPE).then(|| "classic".into()));
         optional_difference(key, effective(old), effective(new))
     })
@@ -130,7 +188,7 @@ pub(super) fn queue_difference(old: &Table, new: &Table) -> Option<String> {
 pub(super) fn unenforced_on_queue(arguments: &Table) -> impl Iterator<Item = String> {
     arguments.iter().filter_map(|(key, value)| match (key.as_str(), value.as_str()) {
         (QUEUE_TYPE, Some(kind)) => unenforced_queue_type(kind),
-        _ => Some(unenforced(&key)),
+        _ => enforced_rule(&key).is_none().then(|| unenforced(&key)),
     })
 }
 
@@ -140,7 +198,7 @@ pub(super) fn unenforced_queue_type(kind: &str) -> Option<String> {
 
 /// A sentence for each argument of an exchange that has no effect.
 pub(super) fn unenforced_on_exchange(arguments: &Table) -> impl Iterator<Item = String> {
-    arguments.iter().filter(|(key, _)| key != ALTERNATE_EXCHANGE).map(|(key, _)| unenforced(&key))
+    arguments.iter().filter(|(key, _)| key != ALTERNATE_EXCHANGE && key != RETAIN).map(|(key, _)| unenforced(&key))
 }
 
 fn unenforced(key: &str) -> String {

@@ -12,13 +12,14 @@ pub(super) type Edges = BTreeSet<Arc<Edge>>;
 static NO_EDGES: Edges = Edges::new();
 
 impl Topology {
-    /// Adds a binding, unless it exists.
-    pub fn bind(&mut self, vhost: VhostId, binding: Binding) -> Result<()> {
-        self.ensure_binding(vhost, &binding)
+    /// Adds a binding for the connection `caller`, unless it exists.
+    pub fn bind(&mut self, vhost: VhostId, binding: Binding, caller: u64) -> Result<()> {
+        self.ensure_binding(vhost, &binding, Some(caller))
     }
 
-    pub(super) fn ensure_binding(&mut self, vhost: VhostId, binding: &Binding) -> Result<()> {
-        let edge = self.resolve(vhost, binding)?;
+    /// An import has no `caller`.
+    pub(super) fn ensure_binding(&mut self, vhost: VhostId, binding: &Binding, caller: Option<u64>) -> Result<()> {
+        let edge = self.resolve(vhost, binding, caller)?;
         let source = self.exchange_node(edge.source);
         if source.declared.kind == ExchangeType::Headers {
             arguments::check_headers_binding(&edge.arguments)?;
@@ -36,8 +37,8 @@ impl Topology {
     }
 
     /// Removes a binding, and says whether it existed. An auto-delete exchange goes with its last binding.
-    pub fn unbind(&mut self, vhost: VhostId, binding: Binding) -> Result<bool> {
-        let edge = match self.resolve(vhost, &binding) {
+    pub fn unbind(&mut self, vhost: VhostId, binding: Binding, caller: u64) -> Result<bool> {
+        let edge = match self.resolve(vhost, &binding, Some(caller)) {
             Err(Refusal::NoSuchExchange(_) | Refusal::NoSuchQueue(_)) => return Ok(false),
             resolved => resolved?,
         };
@@ -67,13 +68,18 @@ impl Topology {
 
     /// The bindings of a virtual host, sorted.
     pub fn bindings(&self, vhost: VhostId) -> Vec<Binding> {
-        self.sorted_bindings(vhost).collect()
+        self.sorted_bindings(vhost, |_| true).collect()
     }
 
-    /// Like [`Topology::bindings`], holding only one exchange's at a time.
-    pub(super) fn sorted_bindings(&self, vhost: VhostId) -> impl Iterator<Item = Binding> {
-        self.exchanges(vhost).flat_map(|(id, _)| {
-            let mut bindings = Vec::from_iter(self.edges_from(id).map(|edge| self.binding(edge)));
+    /// Like [`Topology::bindings`], for the `wanted` targets, holding only one exchange's at a time.
+    pub(super) fn sorted_bindings(
+        &self,
+        vhost: VhostId,
+        wanted: impl Fn(Target) -> bool,
+    ) -> impl Iterator<Item = Binding> {
+        self.exchanges(vhost).flat_map(move |(id, _)| {
+            let edges = self.edges_from(id).filter(|edge| wanted(edge.target));
+            let mut bindings = Vec::from_iter(edges.map(|edge| self.binding(edge)));
             bindings.sort_unstable();
             bindings
         })
@@ -95,7 +101,7 @@ impl Topology {
         unused
     }
 
-    fn resolve(&self, vhost: VhostId, binding: &Binding) -> Result<Edge> {
+    fn resolve(&self, vhost: VhostId, binding: &Binding, caller: Option<u64>) -> Result<Edge> {
         Limit::check_key(&binding.routing_key)?;
         arguments::check_table(&binding.arguments)?;
         let (source, destination) = (clean_name(&binding.source)?, clean_name(binding.destination.name())?);
@@ -106,7 +112,12 @@ impl Topology {
         Ok(Edge {
             source: self.exchange_id(vhost, &source)?,
             target: match binding.destination {
-                Destination::Queue(_) => Target::Queue(self.queue_id(vhost, &destination)?),
+                Destination::Queue(_) => {
+                    let id = self.queue_id(vhost, &destination)?;
+                    self.check_access(id, caller)?;
+                    self.check_consumable(id)?;
+                    Target::Queue(id)
+                }
                 Destination::Exchange(_) => Target::Exchange(self.exchange_id(vhost, &destination)?),
             },
             key: binding.routing_key.as_str().into(),

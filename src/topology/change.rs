@@ -4,6 +4,7 @@
 //! freed it, and by then every router has applied the removal. A binding is always removed before
 //! its source or its target, and everything in a virtual host before the virtual host.
 
+use super::QueueRules;
 use ringway_ipc::{ExchangeType, Table};
 use std::sync::Arc;
 
@@ -57,11 +58,26 @@ pub enum Change {
         id: ExchangeId,
         alternate: Option<Arc<str>>,
     },
+    /// All that visits the exchange also goes to this queue. It comes once, and the queue outlives the exchange.
+    SetRetainer {
+        id: ExchangeId,
+        queue: QueueId,
+    },
     RemoveExchange(ExchangeId),
     AddQueue {
         id: QueueId,
         vhost: VhostId,
         name: Arc<str>,
+        rules: Arc<QueueRules>,
+        /// Names its files. Unlike `id`, it outlasts a restart and is never reused.
+        store_id: u64,
+        /// Declared durable, and not exclusive.
+        durable: bool,
+    },
+    /// Policies have changed the rules of a queue that exists.
+    SetQueueRules {
+        id: QueueId,
+        rules: Arc<QueueRules>,
     },
     RemoveQueue {
         id: QueueId,

@@ -2,8 +2,8 @@
 
 use super::arguments::{self, difference};
 use super::bindings::Edges;
-use super::{Change, ExchangeId, Result, Topology, VhostId, check_not_reserved, check_same, clean_name};
-use ringway_ipc::{Exchange, Limit, Refusal};
+use super::{Change, ExchangeId, QueueId, Result, Topology, VhostId, check_not_reserved, check_same, clean_name};
+use ringway_ipc::{Exchange, ExchangeType, Limit, Refusal};
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -12,6 +12,7 @@ pub(super) struct ExchangeNode {
     pub declared: Exchange,
     /// The one that the routers were told of.
     pub alternate: Option<Arc<str>>,
+    pub retainer: Option<QueueId>,
     pub outgoing: Edges,
     pub incoming: Edges,
 }
@@ -35,7 +36,11 @@ impl Topology {
         let count = self.declared_exchange_count() + 1;
         Limit::check("the number of exchanges", count, self.limits.max_exchanges, "--max-exchanges")?;
         let alternate = self.alternate_for(vhost, &exchange)?;
-        self.add_exchange(vhost, exchange, alternate);
+        let retainer = self.plan_retainer(vhost, &exchange)?;
+        let id = self.add_exchange(vhost, exchange, alternate);
+        if let Some(retainer) = retainer {
+            self.add_retainer(id, retainer);
+        }
         Ok(())
     }
 
@@ -73,18 +78,36 @@ impl Topology {
         self.exchanges.get(id.0 as usize).map(|node| &node.declared)
     }
 
+    /// The type of an exchange that exists.
+    pub fn exchange_kind(&self, id: ExchangeId) -> ExchangeType {
+        self.exchange_node(id).declared.kind
+    }
+
     /// The exchanges of a virtual host in name order, predeclared ones included.
     pub fn exchanges(&self, vhost: VhostId) -> impl Iterator<Item = (ExchangeId, &Exchange)> {
         self.vhost(vhost).exchanges.values().map(|&id| (id, &self.exchange_node(id).declared))
     }
 
-    pub(super) fn add_exchange(&mut self, vhost: VhostId, declared: Exchange, alternate: Option<Arc<str>>) {
+    pub(super) fn add_exchange(
+        &mut self,
+        vhost: VhostId,
+        declared: Exchange,
+        alternate: Option<Arc<str>>,
+    ) -> ExchangeId {
         let (name, kind, internal) = (Arc::<str>::from(declared.name.as_str()), declared.kind, declared.internal);
-        let node = ExchangeNode { vhost, declared, alternate: None, outgoing: Edges::new(), incoming: Edges::new() };
+        let node = ExchangeNode {
+            vhost,
+            declared,
+            alternate: None,
+            retainer: None,
+            outgoing: Edges::new(),
+            incoming: Edges::new(),
+        };
         let id = ExchangeId(self.exchanges.insert(node) as u32);
         self.vhost_mut(vhost).exchanges.insert(name.clone(), id);
         self.changes.push(Change::AddExchange { id, vhost, name, kind, internal });
         self.set_alternate(id, alternate);
+        id
     }
 
     /// Removes these exchanges, then each auto-delete exchange that this leaves without bindings.
@@ -97,6 +120,9 @@ impl Topology {
             let node = self.exchanges.remove(id.0 as usize);
             self.vhost_mut(node.vhost).exchanges.remove(node.declared.name.as_str());
             self.changes.push(Change::RemoveExchange(id));
+            if let Some(retainer) = node.retainer {
+                self.remove_queue(retainer);
+            }
         }
     }
 

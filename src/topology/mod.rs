@@ -8,18 +8,24 @@ mod exchanges;
 pub mod json;
 mod policies;
 mod queues;
+mod retainers;
+mod rules;
 #[cfg(test)]
 mod tests;
 mod vhosts;
 
 pub use arguments::MAX_ARGUMENT_BYTES;
 pub use change::{Change, Edge, ExchangeId, QueueId, Target, VhostId};
+pub use queues::Declared;
+pub(crate) use retainers::is_retainer_name;
+pub use ringway_ipc::Overflow;
+pub use rules::{DeadLettering, QueueRules};
 
 use crate::settings::Limits;
 use ringway_ipc::{Limit, Refusal};
 use slab::Slab;
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 type Result<T> = std::result::Result<T, Refusal>;
 
@@ -37,6 +43,8 @@ pub struct Topology {
     vhosts: Slab<vhosts::Vhost>,
     exchanges: Slab<exchanges::ExchangeNode>,
     queues: Slab<queues::QueueNode>,
+    /// The exclusive queues, by the connection that owns them.
+    owned: BTreeSet<(u64, QueueId)>,
     binding_count: usize,
     records: definitions::Records,
     changes: Vec<Change>,
@@ -51,6 +59,7 @@ impl Topology {
             vhosts: Slab::new(),
             exchanges: Slab::new(),
             queues: Slab::new(),
+            owned: BTreeSet::new(),
             binding_count: 0,
             records: Default::default(),
             changes: Vec::new(),

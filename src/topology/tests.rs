@@ -9,6 +9,7 @@ use serde_json::json;
 use std::collections::BTreeSet;
 
 const ROOT: VhostId = VhostId(0);
+const ME: u64 = 1;
 
 fn topology() -> Topology {
     Topology::new(Limits::default())
@@ -48,12 +49,12 @@ fn redeclaring_an_exchange_compares_its_settings_and_known_arguments() {
 #[test]
 fn redeclaring_a_queue_ignores_integer_width_and_unknown_arguments() {
     let mut topology = topology();
-    let warnings = topology.declare_queue(ROOT, queue_with(json!({"x-max-length": 5}))).unwrap();
-    assert_eq!(warnings, [r#"queue "q": argument "x-max-length" is kept but not enforced"#]);
+    let declared = topology.declare_queue(ROOT, queue_with(json!({"x-max-length": 5, "bar": 1})), ME).unwrap();
+    assert_eq!(declared.warnings, [r#"queue "q": argument "bar" is kept but not enforced"#]);
     let same = json!({"x-max-length": {"$i8": 5}, "x-queue-type": "classic", "foo": 1});
-    topology.declare_queue(ROOT, queue_with(same)).unwrap();
+    topology.declare_queue(ROOT, queue_with(same), ME).unwrap();
     for other in [json!({}), json!({"x-max-length": 6}), json!({"x-max-length": 5, "x-message-ttl": 1})] {
-        assert!(matches!(topology.declare_queue(ROOT, queue_with(other)), Err(Refusal::Conflict(_))));
+        assert!(matches!(topology.declare_queue(ROOT, queue_with(other), ME), Err(Refusal::Conflict(_))));
     }
 }
 
@@ -65,7 +66,7 @@ fn bad_queue_arguments_are_refused_by_name() {
         "x-queue-type": "nonsense",
     });
     for (key, value) in bad.as_object().unwrap() {
-        let refusal = topology().declare_queue(ROOT, queue_with(json!({key: value}))).unwrap_err();
+        let refusal = topology().declare_queue(ROOT, queue_with(json!({key: value})), ME).unwrap_err();
         assert!(matches!(&refusal, Refusal::Invalid(text) if text.contains(key)), "{refusal}");
     }
 }
@@ -75,9 +76,12 @@ fn malformed_and_oversize_tables_are_refused() {
     // A table is archived as its bytes, which is how a client can send any.
     let archived = rkyv::to_bytes::<rkyv::rancor::Error>(&vec![1u8, b'k', b'?']).unwrap();
     let arguments = rkyv::from_bytes::<Table, rkyv::rancor::Error>(&archived).unwrap();
-    assert!(matches!(topology().declare_queue(ROOT, Queue { arguments, ..Queue::new("q") }), Err(Refusal::Invalid(_))));
+    assert!(matches!(
+        topology().declare_queue(ROOT, Queue { arguments, ..Queue::new("q") }, ME),
+        Err(Refusal::Invalid(_))
+    ));
     let oversize = queue_with(json!({"k": "v".repeat(MAX_ARGUMENT_BYTES)}));
-    assert!(matches!(topology().declare_queue(ROOT, oversize), Err(Refusal::Limit(_))));
+    assert!(matches!(topology().declare_queue(ROOT, oversize, ME), Err(Refusal::Limit(_))));
 }
 
 #[test]
@@ -88,12 +92,12 @@ fn the_servers_names_are_reserved() {
     for outcome in [
         topology.declare_exchange(ROOT, Exchange::new("amq.mine", Direct)),
         topology.declare_exchange(ROOT, Exchange::new("", Direct)),
-        topology.declare_queue(ROOT, Queue::new("am\nq.mine")).map(drop),
+        topology.declare_queue(ROOT, Queue::new("am\nq.mine"), ME).map(drop),
         topology.delete_exchange(ROOT, "amq.absent", false),
         topology.delete_exchange(ROOT, "", false),
-        topology.bind(ROOT, Binding::to_queue("", "q", "k")),
-        topology.bind(ROOT, Binding::to_exchange("amq.direct", "", "k")),
-        topology.unbind(ROOT, Binding::to_queue("", "q", "q")).map(drop),
+        topology.bind(ROOT, Binding::to_queue("", "q", "k"), ME),
+        topology.bind(ROOT, Binding::to_exchange("amq.direct", "", "k"), ME),
+        topology.unbind(ROOT, Binding::to_queue("", "q", "q"), ME).map(drop),
         topology.delete_vhost("/"),
     ] {
         assert!(matches!(outcome, Err(Refusal::Reserved(_))), "{outcome:?}");
@@ -103,9 +107,9 @@ fn the_servers_names_are_reserved() {
 #[test]
 fn names_lose_line_breaks_but_keys_and_publishing_do_not() {
     let mut topology = topology();
-    topology.declare_queue(ROOT, Queue::new("a\nb")).unwrap();
+    topology.declare_queue(ROOT, Queue::new("a\nb"), ME).unwrap();
     topology.declare_exchange(ROOT, Exchange::new("c\r\nd", Direct)).unwrap();
-    topology.bind(ROOT, Binding::to_queue("c\r\nd", "a\nb", "k\n")).unwrap();
+    topology.bind(ROOT, Binding::to_queue("c\r\nd", "a\nb", "k\n"), ME).unwrap();
     assert_eq!(topology.bindings(ROOT), [Binding::to_queue("cd", "ab", "k\n")]);
     assert_eq!(topology.check_publishable(ROOT, "cd"), Ok(()));
     assert_eq!(topology.check_publishable(ROOT, "c\r\nd"), Err(Refusal::NoSuchExchange("c\r\nd".into())));
@@ -114,13 +118,13 @@ fn names_lose_line_breaks_but_keys_and_publishing_do_not() {
 #[test]
 fn a_bindings_identity_has_its_arguments_but_not_their_order() {
     let mut topology = topology();
-    topology.declare_queue(ROOT, Queue::new("q")).unwrap();
+    topology.declare_queue(ROOT, Queue::new("q"), ME).unwrap();
     let binding = |arguments| Binding::to_queue("amq.fanout", "q", "k").with_arguments(table(arguments));
-    topology.bind(ROOT, binding(json!({"a": 1, "b": 2}))).unwrap();
-    assert_eq!(topology.unbind(ROOT, binding(json!({"a": 1}))), Ok(false));
-    assert_eq!(topology.unbind(ROOT, binding(json!({"a": {"$i32": 1}, "b": 2}))), Ok(false));
-    assert_eq!(topology.unbind(ROOT, Binding::to_queue("absent", "q", "k")), Ok(false));
-    assert_eq!(topology.unbind(ROOT, binding(json!({"b": 2, "a": 1}))), Ok(true));
+    topology.bind(ROOT, binding(json!({"a": 1, "b": 2})), ME).unwrap();
+    assert_eq!(topology.unbind(ROOT, binding(json!({"a": 1})), ME), Ok(false));
+    assert_eq!(topology.unbind(ROOT, binding(json!({"a": {"$i32": 1}, "b": 2})), ME), Ok(false));
+    assert_eq!(topology.unbind(ROOT, Binding::to_queue("absent", "q", "k"), ME), Ok(false));
+    assert_eq!(topology.unbind(ROOT, binding(json!({"b": 2, "a": 1})), ME), Ok(true));
 }
 
 #[test]
@@ -128,8 +132,8 @@ fn x_match_is_checked_on_headers_exchanges_only() {
     let mut topology = topology();
     for mode in [json!("ALL"), json!(1), json!(null)] {
         let to = |source| Binding::to_exchange(source, "amq.topic", "").with_arguments(table(json!({"x-match": mode})));
-        assert!(matches!(topology.bind(ROOT, to("amq.headers")), Err(Refusal::Invalid(_))));
-        assert_eq!(topology.bind(ROOT, to("amq.direct")), Ok(()));
+        assert!(matches!(topology.bind(ROOT, to("amq.headers"), ME), Err(Refusal::Invalid(_))));
+        assert_eq!(topology.bind(ROOT, to("amq.direct"), ME), Ok(()));
     }
 }
 
@@ -138,7 +142,7 @@ fn only_outgoing_bindings_count_as_use() {
     let mut topology = topology();
     topology.declare_exchange(ROOT, Exchange::new("source", Direct)).unwrap();
     topology.declare_exchange(ROOT, auto_delete("x")).unwrap();
-    topology.bind(ROOT, Binding::to_exchange("source", "x", "")).unwrap();
+    topology.bind(ROOT, Binding::to_exchange("source", "x", ""), ME).unwrap();
     assert!(matches!(topology.delete_exchange(ROOT, "source", true), Err(Refusal::Conflict(_))));
     topology.delete_exchange(ROOT, "x", true).unwrap();
     assert_eq!(topology.bindings(ROOT), []);
@@ -147,12 +151,12 @@ fn only_outgoing_bindings_count_as_use() {
 #[test]
 fn auto_delete_cascades_up_a_chain_of_any_length() {
     let mut topology = topology();
-    topology.declare_queue(ROOT, Queue::new("q")).unwrap();
+    topology.declare_queue(ROOT, Queue::new("q"), ME).unwrap();
     topology.declare_exchange(ROOT, auto_delete("0")).unwrap();
-    topology.bind(ROOT, Binding::to_queue("0", "q", "")).unwrap();
+    topology.bind(ROOT, Binding::to_queue("0", "q", ""), ME).unwrap();
     for link in 1..50_000 {
         topology.declare_exchange(ROOT, auto_delete(&link.to_string())).unwrap();
-        topology.bind(ROOT, Binding::to_exchange(&link.to_string(), &(link - 1).to_string(), "")).unwrap();
+        topology.bind(ROOT, Binding::to_exchange(&link.to_string(), &(link - 1).to_string(), ""), ME).unwrap();
     }
     topology.delete_queue(topology.queue_id(ROOT, "q").unwrap());
     assert_eq!(topology.declared_exchange_count(), 0);
@@ -166,8 +170,8 @@ fn a_limit_names_its_flag_and_spares_redeclarations() {
         let outcomes = [
             topology.declare_vhost(vhost),
             topology.declare_exchange(ROOT, Exchange::new(name, Direct)),
-            topology.declare_queue(ROOT, Queue::new(name)).map(drop),
-            topology.bind(ROOT, Binding::to_queue("a", "a", name)),
+            topology.declare_queue(ROOT, Queue::new(name), ME).map(drop),
+            topology.bind(ROOT, Binding::to_queue("a", "a", name), ME),
         ];
         Vec::from_iter(outcomes.into_iter().filter_map(|outcome| match outcome.err()? {
             Refusal::Limit(limit) => limit.setting,
@@ -192,6 +196,10 @@ impl Follower {
             Change::SetAlternate { id, .. } => self.nodes.contains(&Target::Exchange(id)),
             Change::RemoveExchange(id) => self.nodes.remove(&Target::Exchange(id)),
             Change::AddQueue { id, .. } => self.nodes.insert(Target::Queue(id)),
+            Change::SetQueueRules { id, .. } => self.nodes.contains(&Target::Queue(id)),
+            Change::SetRetainer { id, queue } => {
+                self.nodes.contains(&Target::Exchange(id)) && self.nodes.contains(&Target::Queue(queue))
+            }
             Change::RemoveQueue { id, .. } => self.nodes.remove(&Target::Queue(id)),
             Change::Bind(edge) => self.edges.insert(edge),
             Change::Unbind(edge) => self.edges.remove(&edge),
@@ -213,12 +221,12 @@ proptest! {
             topology.take_changes().into_iter().for_each(|change| follower.apply(change));
             let outcome = match operation {
                 0..4 => topology.declare_exchange(vhost, auto_delete(&first)),
-                4 => topology.declare_exchange(vhost, Exchange::new(first, Topic)),
-                5..8 => topology.declare_queue(vhost, Queue::new(first)).map(drop),
-                8..11 => topology.bind(vhost, Binding::to_queue(&first, &second, "")),
-                11..17 => topology.bind(vhost, Binding::to_exchange(&first, &second, "")),
-                17 => topology.unbind(vhost, Binding::to_queue(&first, &second, "")).map(drop),
-                18 | 19 => topology.unbind(vhost, Binding::to_exchange(&first, &second, "")).map(drop),
+                4 => topology.declare_exchange(vhost, Exchange::new(first, Topic).retaining()),
+                5..8 => topology.declare_queue(vhost, Queue::new(first), ME).map(drop),
+                8..11 => topology.bind(vhost, Binding::to_queue(&first, &second, ""), ME),
+                11..17 => topology.bind(vhost, Binding::to_exchange(&first, &second, ""), ME),
+                17 => topology.unbind(vhost, Binding::to_queue(&first, &second, ""), ME).map(drop),
+                18 | 19 => topology.unbind(vhost, Binding::to_exchange(&first, &second, ""), ME).map(drop),
                 20 | 21 => topology.delete_exchange(vhost, &first, operation == 20),
                 22 => topology.queue_id(vhost, &first).map(|id| topology.delete_queue(id)),
                 _ => topology.delete_vhost("v"),

@@ -19,8 +19,8 @@ const PREDECLARED: [(&str, ExchangeType); 6] = [
 pub(super) struct Vhost {
     pub exchanges: BTreeMap<Arc<str>, ExchangeId>,
     pub queues: BTreeMap<Arc<str>, QueueId>,
-    /// Those that apply to exchanges, by name.
-    pub policies: BTreeMap<String, Arc<Policy>>,
+    /// By tier, then by name.
+    pub policies: [BTreeMap<String, Arc<Policy>>; 2],
 }
 
 impl Topology {
@@ -54,11 +54,11 @@ impl Topology {
             return Err(Refusal::Reserved("the virtual host \"/\" always exists: delete what is in it instead".into()));
         }
         let Some(id) = self.vhost_ids.remove(name) else { return Ok(()) };
-        while let Some((_, &queue)) = self.vhost(id).queues.first_key_value() {
-            self.delete_queue(queue);
-        }
         while let Some((_, &exchange)) = self.vhost(id).exchanges.first_key_value() {
             self.remove_exchanges(vec![exchange]);
+        }
+        while let Some((_, &queue)) = self.vhost(id).queues.first_key_value() {
+            self.delete_queue(queue);
         }
         self.vhosts.remove(id.0 as usize);
         self.records.forget_vhost(name);

@@ -10,10 +10,10 @@ mod tests;
 
 use super::byte_map::Key;
 use super::interner::Interner;
-use super::message::BCC;
 use super::targets::{Targets, Union};
 use super::trie::{Label, NodeId, ROOT, Trie};
 use crate::topology::{Edge, ExchangeId};
+use ringway_ipc::properties::BCC;
 use ringway_ipc::table::{self, RawField, RawValue};
 use ringway_ipc::{Table, Value};
 use std::cmp::Reverse;

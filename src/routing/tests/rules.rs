@@ -1,10 +1,11 @@
 //! A message's way through several exchanges, and how it is explained.
 
 use super::table;
-use crate::routing::{Tables, explain, without_bcc};
+use crate::routing::{Tables, explain};
 use crate::settings::Limits;
 use crate::topology::{DEFAULT_VHOST, Topology, VhostId};
 use ringway_ipc::ExchangeType::{self, Direct, Fanout};
+use ringway_ipc::properties::without_bcc;
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::{Binding, Destination, Exchange, Explanation, Properties, Refusal, Table, Value};
 
@@ -27,9 +28,9 @@ impl Broker {
 
     fn bind(&mut self, binding: Binding) {
         if let Destination::Queue(name) = &binding.destination {
-            self.topology.declare_queue(self.vhost, name.into()).unwrap();
+            self.topology.declare_queue(self.vhost, name.into(), 0).unwrap();
         }
-        self.topology.bind(self.vhost, binding).unwrap();
+        self.topology.bind(self.vhost, binding, 0).unwrap();
     }
 
     /// Also checks that routing reaches the queues that the explanation names.
@@ -126,7 +127,7 @@ fn an_explanation_names_just_the_bindings_that_match() {
 #[test]
 fn the_default_exchange_has_a_binding_for_each_queue() {
     let mut broker = Broker::new();
-    broker.topology.declare_queue(broker.vhost, "orders".into()).unwrap();
+    broker.topology.declare_queue(broker.vhost, "orders".into(), 0).unwrap();
     assert_eq!(broker.send("", "orders").hops[0].matched, [Binding::to_queue("", "orders", "orders")]);
     let reason = r#"the key is "Orders", not "orders" (letter case counts)"#;
     assert_eq!(misses(&broker.send("", "Orders")), [("orders", reason)]);

@@ -2,12 +2,12 @@
 
 use super::records::Section;
 use crate::topology::json::table_to_json;
-use crate::topology::{Topology, is_reserved};
+use crate::topology::{Target, Topology, is_reserved, is_retainer_name};
 use serde::Serialize;
 use serde_json::json;
 
 impl Topology {
-    /// Every virtual host as a definitions file, without the predeclared exchanges.
+    /// Every virtual host as a definitions file, without predeclared exchanges, exclusive queues and retainers.
     pub fn export(&self) -> String {
         let vhosts = || self.vhost_ids.iter().map(|(name, &id)| (name, id));
         let exchanges = vhosts().flat_map(|(vhost, id)| {
@@ -23,15 +23,17 @@ impl Topology {
             )
         });
         let queues = vhosts().flat_map(|(vhost, id)| {
-            self.queues(id).map(move |(_, queue)| {
+            let queues = self.queues(id).filter(|(_, queue)| !queue.exclusive && !is_retainer_name(&queue.name));
+            queues.map(move |(_, queue)| {
                 json!({
                     "name": queue.name, "vhost": vhost, "durable": queue.durable, "auto_delete": queue.auto_delete,
                     "arguments": table_to_json(&queue.arguments),
                 })
             })
         });
+        let is_shared = |target| !matches!(target, Target::Queue(id) if self.queue_node(id).declared.exclusive);
         let bindings = vhosts().flat_map(|(vhost, id)| {
-            self.sorted_bindings(id).map(move |binding| {
+            self.sorted_bindings(id, is_shared).map(move |binding| {
                 json!({
                     "source": binding.source, "vhost": vhost, "destination": binding.destination.name(),
                     "destination_type": binding.destination.type_name(), "routing_key": binding.routing_key,

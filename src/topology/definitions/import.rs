@@ -4,7 +4,7 @@ use super::file::{self, BindingEntry, Entries, ExchangeEntry, File, Object, Othe
 use super::records::{Key, Section};
 use super::warnings::Warnings;
 use crate::topology::arguments::{self, QUEUE_TYPE};
-use crate::topology::{Result, Topology, VhostId};
+use crate::topology::{Result, Topology, VhostId, is_retainer_name};
 use ringway_ipc::{Binding, Destination, Exchange, ImportReport, Queue, Refusal};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -36,10 +36,10 @@ impl<'a> Import<'a> {
         self.single_vhost_settings(&file)?;
         self.each(Section::Vhosts.name(), file.vhosts, Self::vhost)?;
         self.each(Section::Policies.name(), file.policies, Self::policy)?;
+        self.each(Section::Parameters.name(), file.parameters, Self::parameter)?;
         for vhost in std::mem::take(&mut self.new_policies) {
             self.draft.apply_policies(vhost)?;
         }
-        self.each(Section::Parameters.name(), file.parameters, Self::parameter)?;
         self.each(Section::GlobalParameters.name(), file.global_parameters, Self::global_parameter)?;
         self.each("exchanges", file.exchanges, Self::exchange)?;
         self.each("queues", file.queues, Self::queue)?;
@@ -128,6 +128,7 @@ impl<'a> Import<'a> {
             name: entry.name.to_string(),
             durable: entry.durable.unwrap_or(true),
             auto_delete: entry.auto_delete.unwrap_or(false),
+            exclusive: false,
             arguments: file::arguments(&entry.arguments)?,
         };
         let mut unenforced = Vec::from_iter(arguments::unenforced_on_queue(&queue.arguments));
@@ -135,7 +136,7 @@ impl<'a> Import<'a> {
         if let Some(kind) = text_of(&entry.kind).filter(|&kind| Some(kind) != declared_type.as_str()) {
             unenforced.push(format!("skipped \"type\": {kind:?}, as only the argument {QUEUE_TYPE} sets the type"));
         }
-        let outcome = self.draft.ensure_queue(vhost, &queue);
+        let outcome = self.draft.ensure_queue(vhost, &queue, None).map(drop);
         self.report.queues += self.review(outcome, unenforced, &entry.other, &place, subject)?;
         Ok(())
     }
@@ -155,6 +156,10 @@ impl<'a> Import<'a> {
                 self.skip_fields(other, subject);
             }
             Err(Refusal::Conflict(conflict)) => self.warnings.add_line(&format!("left as it is{place}"), conflict),
+            Err(Refusal::Locked(_)) => {
+                self.warnings.add_line("skipped, as a connection has an exclusive queue of that name", subject());
+                return Ok(0);
+            }
             Err(Refusal::Reserved(_)) => {
                 self.warnings.add_line("skipped, as the name is reserved for the server", subject());
                 return Ok(0);
@@ -177,7 +182,7 @@ impl<'a> Import<'a> {
         let binding = Binding { source: entry.source, destination, routing_key, arguments };
         let Binding { source, destination, routing_key, .. } = &binding;
         let subject = || format!("binding from {source:?} to {destination} with key {routing_key:?}{place}");
-        let problem = match self.draft.ensure_binding(vhost, &binding) {
+        let problem = match self.draft.ensure_binding(vhost, &binding, None) {
             Ok(()) => {
                 self.report.bindings += 1;
                 self.skip_fields(&entry.other, subject);
@@ -186,6 +191,10 @@ impl<'a> Import<'a> {
             Err(Refusal::NoSuchQueue(_)) => "skipped, as its queue is not declared",
             Err(Refusal::NoSuchExchange(name)) if name == *source => "skipped, as its source is not declared",
             Err(Refusal::NoSuchExchange(_)) => "skipped, as its destination is not declared",
+            Err(Refusal::Locked(_)) => "skipped, as its queue is exclusive to a connection",
+            Err(Refusal::Reserved(_)) if is_retainer_name(destination.name()) && !source.is_empty() => {
+                "skipped, as a queue of retained messages takes no bindings"
+            }
             Err(Refusal::Reserved(_)) => "skipped, as the default exchange takes no bindings",
             Err(refusal) => return Err(refusal),
         };

@@ -3,11 +3,36 @@
 use super::file::{self, Object};
 use super::import::{Import, VHOST_LIMITS};
 use super::records::{Key, Section};
-use crate::topology::Result;
-use crate::topology::arguments::ALTERNATE_EXCHANGE;
-use crate::topology::policies::Policy;
-use ringway_ipc::{Limit, Refusal};
+use crate::topology::policies::{Policy, PolicyText, Tier};
+use crate::topology::{Result, VhostId};
+use ringway_ipc::Refusal;
 use serde_json::Value as Json;
+
+const OPERATOR_POLICY: &str = "operator_policy";
+
+/// The policy that a record sets, if it is a policy or the parameter of an operator policy.
+pub fn policy_in(section: Section, record: &Object) -> Result<Option<Policy>> {
+    let (tier, fields) = match section {
+        Section::Policies => (Tier::Ordinary, record),
+        Section::Parameters if file::required(record, "component")? == OPERATOR_POLICY => {
+            (Tier::Operator, object(record, "value")?)
+        }
+        _ => return Ok(None),
+    };
+    let priority = fields.get("priority").map_or(Some(0), Json::as_i64);
+    let text = PolicyText {
+        name: file::required(record, "name")?,
+        pattern: file::required(fields, "pattern")?,
+        priority: priority.ok_or_else(|| Refusal::Invalid("\"priority\" must be a whole number".into()))?,
+        apply_to: file::optional(fields, "apply-to")?.unwrap_or("all"),
+        definition: object(fields, "definition")?,
+    };
+    Policy::new(tier, text).map(Some)
+}
+
+fn object<'a>(entry: &'a Object, field: &str) -> Result<&'a Object> {
+    entry.get(field).and_then(Json::as_object).ok_or_else(|| Refusal::Invalid(format!("{field:?} must be an object")))
+}
 
 impl Import<'_> {
     pub fn policy(&mut self, mut entry: Object) -> Result<()> {
@@ -17,29 +42,20 @@ impl Import<'_> {
         if !self.strip_mirroring(&mut entry, &subject) {
             return Ok(());
         }
-        let (name, pattern) = (file::required(&entry, "name")?, file::required(&entry, "pattern")?);
-        let priority = entry.get("priority").map_or(Some(0), Json::as_i64);
-        let priority = priority.ok_or_else(|| Refusal::Invalid("\"priority\" must be a whole number".into()))?;
-        let definition = entry.get("definition").and_then(Json::as_object);
-        let definition = definition.ok_or_else(|| Refusal::Invalid("\"definition\" must be an object".into()))?;
-        let alternate = file::optional(definition, ALTERNATE_EXCHANGE)?;
-        alternate.map(Limit::check_name).transpose()?;
+        let key = Key::new(Section::Policies, Some(&vhost_name), &[file::required(&entry, "name")?]);
+        self.keep_and_enforce(vhost, key, entry, subject)
+    }
 
-        let policy = match file::optional(&entry, "apply-to")?.unwrap_or("all") {
-            "all" | "exchanges" => Some(Policy::new(pattern, priority, alternate)?),
-            "queues" | "classic_queues" | "quorum_queues" | "streams" => None,
-            other => {
-                return Err(Refusal::Invalid(format!(
-                    "unknown apply-to {other:?}: use all, exchanges, queues, classic_queues, quorum_queues or streams"
-                )));
+    /// Keeps a record, and puts any policy in it into effect.
+    fn keep_and_enforce(&mut self, vhost: VhostId, key: Key, record: Object, subject: String) -> Result<()> {
+        if let Some(policy) = policy_in(key.section, &record)? {
+            for key in &policy.unenforced {
+                self.warnings.add(&format!("policy key {key:?} is kept but not enforced"), subject.clone());
             }
-        };
-        for key in definition.keys().filter(|&key| key != ALTERNATE_EXCHANGE || policy.is_none()) {
-            self.warnings.add(&format!("policy key {key:?} is kept but not enforced"), subject.clone());
+            self.draft.set_policy(vhost, policy)?;
+            self.new_policies.insert(vhost);
         }
-        self.draft.set_policy(vhost, name, policy)?;
-        self.new_policies.insert(vhost);
-        self.keep(Key::new(Section::Policies, Some(&vhost_name), &[name]), entry, subject);
+        self.keep(key, record, subject);
         Ok(())
     }
 
@@ -59,20 +75,22 @@ impl Import<'_> {
     /// Warnings leave the value out, as its URIs may hold passwords.
     pub fn parameter(&mut self, mut entry: Object) -> Result<()> {
         let vhost = self.fill_vhost(&mut entry)?;
-        let (_, place) = self.enter_vhost(Some(&vhost))?;
+        let (id, place) = self.enter_vhost(Some(&vhost))?;
         let (component, name) = (file::required(&entry, "component")?.to_owned(), file::required(&entry, "name")?);
         let key = Key::new(Section::Parameters, Some(&vhost), &[&component, name]);
-        let subject = format!("parameter {name:?}{place}");
-        if component == "operator_policy"
-            && let Some(Json::Object(policy)) = entry.get_mut("value")
-            && !self.strip_mirroring(policy, &subject)
-        {
-            return Ok(());
+        if component == OPERATOR_POLICY {
+            let subject = format!("operator policy {name:?}{place}");
+            if let Some(Json::Object(policy)) = entry.get_mut("value")
+                && !self.strip_mirroring(policy, &subject)
+            {
+                return Ok(());
+            }
+            return self.keep_and_enforce(id, key, entry, subject);
         }
+        let subject = format!("parameter {name:?}{place}");
         let problem = match component.as_str() {
             "federation-upstream" | "federation-upstream-set" => "federation is kept but not run",
             "shovel" => "shovels are kept but not run",
-            "operator_policy" => "operator policies are kept but not enforced",
             "vhost-limits" => VHOST_LIMITS,
             other => &format!("parameters of {other:?} are kept but not enforced"),
         };

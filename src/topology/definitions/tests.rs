@@ -119,10 +119,10 @@ fn each_skipped_entry_is_named() {
 
 #[test]
 fn ten_thousand_warnings_of_a_kind_make_one_line() {
-    let queues = Vec::from_iter((0..10_000).map(|n| json!({"name": n.to_string(), "arguments": {"x-expires": 1}})));
+    let queues = Vec::from_iter((0..10_000).map(|n| json!({"name": n.to_string(), "arguments": {"x-max-age": "1D"}})));
     assert_eq!(
         imported(&json!({"queues": queues})).1,
-        [r#"argument "x-expires" is kept but not enforced: queue "0", queue "1", queue "2", and 9997 more"#]
+        [r#"argument "x-max-age" is kept but not enforced: queue "0", queue "1", queue "2", and 9997 more"#]
     );
 }
 
@@ -149,7 +149,7 @@ fn an_export_keeps_everything_and_imports_to_itself() {
     let (mut topology, warnings) = imported(&file);
     assert_eq!(exported(&topology), file);
     assert_eq!(imported(&exported(&topology)).0.export(), topology.export());
-    assert_eq!(warnings.len(), 5, "{warnings:?}");
+    assert_eq!(warnings.len(), 3, "{warnings:?}");
     assert!(!warnings.concat().contains("secret"));
 
     topology.delete_vhost("v").unwrap();
@@ -180,7 +180,9 @@ fn mirroring_is_left_out_so_that_rabbitmq_4_loads_the_export() {
         "policies": [{"name": "a", "pattern": "", "definition": {"ha-mode": "all", "expires": 1}}, only_mirroring],
         "parameters": [{"component": "operator_policy", "name": "c", "value": only_mirroring}],
     }));
-    assert!(warnings[0].contains("mirroring") && warnings[0].ends_with(r#"policy "a", policy "b", parameter "c""#));
+    assert!(
+        warnings[0].contains("mirroring") && warnings[0].ends_with(r#"policy "a", policy "b", operator policy "c""#)
+    );
     let export = exported(&topology);
     assert_eq!(export["policies"], json!([{"name": "a", "pattern": "", "definition": {"expires": 1}, "vhost": "/"}]));
     assert_eq!(export["parameters"], json!([]));
