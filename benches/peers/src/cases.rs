@@ -2,7 +2,7 @@
 
 use crate::floor::{FUTEX, SPIN, YIELD};
 use crate::harness::{Knobs, Outcome, Run, Shape};
-use crate::{aeron, floor, iceoryx, nats, ringway, zeromq};
+use crate::{aeron, disk, floor, iceoryx, nats, rabbitmq, ringway, zeromq};
 
 pub struct Case {
     pub peer: &'static str,
@@ -36,11 +36,15 @@ const PEERS: &[Peer] = &[
         ("throughput-32-topic", "exchange=topic bindings=1000 keys=1024"),
         ("throughput-32-topic-large", "exchange=topic bindings=100000 keys=1000000"),
         ("throughput-32-headers", "exchange=headers bindings=1000 keys=1024"),
+        ("throughput-32-persistent", "persistent=on in-flight=1000"),
+        ("throughput-32-workers", "workers=4"),
         ("throughput-256", ""),
         ("throughput-4096", ""),
         ("throughput-65536", ""),
+        ("throughput-1048576", "loan=on"),
         ("fanout-32", "fanout=8"),
         ("fanout-256", "fanout=8"),
+        ("fanout-1048576", "fanout=8 loan=on"),
         ("idle", ""),
     ]},
     Peer { name: "floor-one-line", version: floor::version, run: floor::words::<SPIN>, common: "cores=01 apart=8 pause=1", scenarios: &[
@@ -74,8 +78,13 @@ const PEERS: &[Peer] = &[
         ("throughput-256", ""),
         ("throughput-4096", "header=64"),
         ("throughput-65536", "header=64"),
+        ("throughput-1048576", "header=64 ring=8m"),
         ("fanout-32", "ring=512k"),
         ("fanout-256", "ring=512k"),
+    ]},
+    Peer { name: "floor-sync", version: floor::version, run: disk::floor, common: "cores=x in-flight=1000", scenarios: &[
+        ("throughput-32-persistent", "prewritten=0"),
+        ("throughput-32-persistent-prewritten", "prewritten=16m"),
     ]},
     Peer { name: "iceoryx2", version: iceoryx::version, run: iceoryx::pubsub, common: "cores=01 align=64", scenarios: &[
         ("latency-32", "buffer=1 burst=1"),
@@ -84,8 +93,10 @@ const PEERS: &[Peer] = &[
         ("throughput-256", "buffer=4k burst=4k backoff=5000"),
         ("throughput-4096", "buffer=1k burst=256 backoff=1000"),
         ("throughput-65536", "buffer=64 burst=256 backoff=3000"),
+        ("throughput-1048576", "buffer=8 burst=1 backoff=0"),
         ("fanout-32", "buffer=1k burst=256 backoff=1000"),
         ("fanout-256", "buffer=1k burst=256 backoff=1000"),
+        ("fanout-1048576", "buffer=1 burst=1 backoff=0"),
     ]},
     Peer { name: "iceoryx2-event", version: iceoryx::version, run: iceoryx::events, common: "cores=01", scenarios: &[
         ("latency", ""),
@@ -150,6 +161,9 @@ const PEERS: &[Peer] = &[
         ("fanout-32", "cores=001"),
         ("fanout-256", "cores=001"),
         ("idle", ""),
+    ]},
+    Peer { name: "rabbitmq", version: rabbitmq::version, run: rabbitmq::server, common: "cores=xxx spin=none heap=233 credit=400 batch=250 prefetch=0 ack=100", scenarios: &[
+        ("throughput-32-persistent", "in-flight=1000"),
     ]},
 ];
 

@@ -1,7 +1,9 @@
 //! Measures each (peer, scenario), then prints Ringway beside the best peer. See README.md.
 
 mod aeron;
+mod amqp;
 mod cases;
+mod disk;
 mod floor;
 mod harness;
 mod iceoryx;
@@ -12,6 +14,7 @@ mod noise;
 mod payload;
 #[path = "../../../src/bench/placement.rs"]
 mod placement;
+mod rabbitmq;
 mod ringway;
 mod targets;
 mod workload;

@@ -1,5 +1,6 @@
 //! Ringway, through its own release binary: `ringway bench` starts the daemon and both clients.
 
+use crate::disk::Disk;
 use crate::harness::{Outcome, Run, Shape};
 use serde_json::{Value, json};
 use std::os::unix::process::CommandExt;
@@ -30,8 +31,12 @@ pub fn bench(run: &Run) -> Outcome {
         Shape::Throughput | Shape::FanOut => command.args(["bench", "throughput"]),
     };
     command.args(["--json".into(), format!("--size={}", run.len), format!("--seconds={}", run.duration.as_secs_f64())]);
-    command
-        .args(run.knobs.0.iter().filter(|(knob, _)| *knob != "hog").map(|(knob, value)| format!("--{knob}={value}")));
+    for (knob, value) in run.knobs.0.iter().filter(|(knob, value)| *knob != "hog" && *value != "off") {
+        command.arg(if value == "on" { format!("--{knob}") } else { format!("--{knob}={value}") });
+    }
+    // Its daemon's temporary directory goes where the peers keep their data.
+    let disk = run.knobs.0.contains_key("persistent").then(Disk::new).transpose()?;
+    command.envs(disk.iter().map(|disk| ("TMPDIR", &disk.dir)));
     let mut figures: Value = serde_json::from_slice(&output(&mut command)?).map_err(|error| error.to_string())?;
     for probe in ["floor_line_ns", "floor_block_ns"] {
         figures[probe] = json!((0..2).map(|index| figures[probe][index].as_f64().unwrap_or(0.0)).sum::<f64>() / 2.0);

@@ -31,11 +31,15 @@ const TARGETS: &[Target] = &[
     Target { label: "32 B, batches of 64", scenario: "throughput-32-batched", metric: RATE, rivals: AERON_RATE, must: 1.5, goal: 3.0 },
     Target { label: "256 B", scenario: "throughput-256", metric: RATE, rivals: aeron!("throughput-256"), must: 0.7, goal: 2.0 },
     Target { label: "4 KiB", scenario: "throughput-4096", metric: RATE, rivals: aeron!("throughput-4096"), must: 0.7, goal: 1.3 },
+    Target { label: "1 MiB loaned", scenario: "throughput-1048576", metric: RATE, rivals: &[("iceoryx2", "throughput-1048576")], must: 0.9, goal: 1.1 },
+    Target { label: "1 MiB loaned, to 8 queues", scenario: "fanout-1048576", metric: RATE, rivals: &[("iceoryx2", "fanout-1048576")], must: 0.9, goal: 1.1 },
     Target { label: "1 to 8 queues, 32 B", scenario: "fanout-32", metric: RATE, rivals: aeron!("fanout-32"), must: 1.0, goal: 2.0 },
     Target { label: "1 to 8 queues, 256 B", scenario: "fanout-256", metric: RATE, rivals: aeron!("fanout-256"), must: 0.7, goal: 1.5 },
     Target { label: "topic, 1,000 bindings", scenario: "throughput-32-topic", metric: RATE, rivals: NATS_RATE, must: 8.0, goal: 20.0 },
     Target { label: "topic, 100,000 bindings", scenario: "throughput-32-topic-large", metric: RATE, rivals: NATS_RATE, must: 1.0, goal: 3.0 },
     Target { label: "headers, 1,000 bindings", scenario: "throughput-32-headers", metric: RATE, rivals: NATS_RATE, must: 2.0, goal: 5.0 },
+    Target { label: "4 workers with acks", scenario: "throughput-32-workers", metric: RATE, rivals: NATS_RATE, must: 3.0, goal: 3.0 },
+    Target { label: "persistent with confirms", scenario: "throughput-32-persistent", metric: RATE, rivals: &[("rabbitmq", "throughput-32-persistent")], must: 10.0, goal: 30.0 },
     Target { label: "loop, p50 ns", scenario: "latency-32-loop", metric: "p50_ns", rivals: aeron!("latency-32"), must: 2.5, goal: 2.0 },
     Target { label: "loop, p99 ns", scenario: "latency-32-loop", metric: "p99_ns", rivals: aeron!("latency-32"), must: 3.0, goal: 2.0 },
     Target { label: "relay, p50 ns", scenario: "latency-32-relay", metric: "p50_ns", rivals: &[("floor-yield", "latency-same-core")], must: 2.0, goal: 1.1 },
@@ -44,11 +48,12 @@ const TARGETS: &[Target] = &[
     Target { label: "idle, MiB with its rings", scenario: "idle", metric: "rss_mib", rivals: &[], must: 15.0, goal: 15.0 },
 ];
 
-/// Whether any target needs this case.
+/// Whether any target needs this case. Disks differ so much that a persistent rate needs its floor beside it.
 pub fn needs(peer: &str, scenario: &str) -> bool {
-    TARGETS
-        .iter()
-        .any(|target| (peer, scenario) == ("ringway", target.scenario) || target.rivals.contains(&(peer, scenario)))
+    peer == "floor-sync"
+        || TARGETS
+            .iter()
+            .any(|target| (peer, scenario) == ("ringway", target.scenario) || target.rivals.contains(&(peer, scenario)))
 }
 
 impl Target {
@@ -77,8 +82,11 @@ impl Target {
             .into_iter()
             .reduce(|a, b| if self.is_as_good(a.1, b.1) { a } else { b });
 
-        let show =
-            |figure: f64| if self.metric == RATE { format!("{:.1} M/s", figure / 1e6) } else { format!("{figure:.2}") };
+        let show = |figure: f64| match self.metric {
+            RATE if figure < 1e6 => format!("{:.1} k/s", figure / 1e3),
+            RATE => format!("{:.1} M/s", figure / 1e6),
+            _ => format!("{figure:.2}"),
+        };
         let score = ours / rival.map_or(1.0, |(_, figure)| figure);
         let verdict = match [self.goal, self.must].map(|bound| self.is_as_good(score, bound)) {
             [true, _] => "goal met",
