@@ -11,4 +11,5 @@ mod queue;
 mod router;
 pub mod routing;
 pub mod settings;
+pub mod store;
 pub mod topology;
