@@ -27,7 +27,7 @@ const SAMPLES: [(&str, [usize; 3], &[&str]); 14] = [
     ("v3.12-ttl-policy", [2, 12, 12], &["users are kept"]),
     ("v3.13-quorum-dlx", [2, 18, 20], &["\"quorum\"", "\"description\""]),
     ("v4.0-single-vhost-export", [0, 3, 0], &["virtual host limits", "\"quorum\"", "\"stream\""]),
-    ("v4.2-operator-policy", [0, 0, 0], &[]),
+    ("v4.2-operator-policy", [0, 0, 0], &["users are kept"]),
 ];
 
 /// The path of a published definitions file. They are under other licences, and so lie outside the repository.

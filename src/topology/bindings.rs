@@ -1,6 +1,7 @@
 //! Binding and unbinding.
 
 use super::exchanges::check_not_default;
+use super::stored::Event;
 use super::{Change, Edge, ExchangeId, Result, Target, Topology, VhostId, arguments, clean_name};
 use ringway_ipc::{Binding, Destination, ExchangeType, Limit, Refusal};
 use std::collections::BTreeSet;
@@ -32,6 +33,7 @@ impl Topology {
         self.exchange_node_mut(edge.source).outgoing.insert(edge.clone());
         self.edges_into(edge.target).insert(edge.clone());
         self.binding_count += 1;
+        self.store_binding(&edge, Event::Added);
         self.changes.push(Change::Bind(edge));
         Ok(())
     }
@@ -96,6 +98,7 @@ impl Topology {
             }
             self.edges_into(edge.target).remove(&edge);
             self.binding_count -= 1;
+            self.store_binding(&edge, Event::Removed);
             self.changes.push(Change::Unbind(edge));
         }
         unused

@@ -2,6 +2,7 @@
 
 use super::arguments::{self, difference};
 use super::bindings::Edges;
+use super::stored::Event;
 use super::{Change, ExchangeId, QueueId, Result, Topology, VhostId, check_not_reserved, check_same, clean_name};
 use ringway_ipc::{Exchange, ExchangeType, Limit, Refusal};
 use std::sync::Arc;
@@ -107,6 +108,7 @@ impl Topology {
         self.vhost_mut(vhost).exchanges.insert(name.clone(), id);
         self.changes.push(Change::AddExchange { id, vhost, name, kind, internal });
         self.set_alternate(id, alternate);
+        self.store_exchange(id, Event::Added);
         id
     }
 
@@ -117,6 +119,7 @@ impl Topology {
             let Some(node) = self.exchanges.get(id.0 as usize) else { continue };
             let edges = Vec::from_iter(node.outgoing.union(&node.incoming).cloned());
             doomed.extend(self.remove_edges(edges));
+            self.store_exchange(id, Event::Removed);
             let node = self.exchanges.remove(id.0 as usize);
             self.vhost_mut(node.vhost).exchanges.remove(node.declared.name.as_str());
             self.changes.push(Change::RemoveExchange(id));

@@ -10,6 +10,7 @@ mod policies;
 mod queues;
 mod retainers;
 mod rules;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod vhosts;
@@ -20,6 +21,7 @@ pub use queues::Declared;
 pub(crate) use retainers::is_retainer_name;
 pub use ringway_ipc::Overflow;
 pub use rules::{DeadLettering, QueueRules};
+pub use stored::Edit;
 
 use crate::settings::Limits;
 use ringway_ipc::{Limit, Refusal};
@@ -34,8 +36,8 @@ pub const DEFAULT_VHOST: &str = "/";
 
 /// Every virtual host, exchange, queue and binding.
 ///
-/// A call that fails changes nothing. One that succeeds records [`Change`]s for the routers. A [`VhostId`] must be
-/// that of a virtual host that still exists, or the call panics.
+/// A call that fails changes nothing. One that succeeds records [`Change`]s for the routers, and [`Edit`]s for the
+/// store. A [`VhostId`] must be that of a virtual host that still exists, or the call panics.
 #[derive(Clone)]
 pub struct Topology {
     limits: Limits,
@@ -48,6 +50,7 @@ pub struct Topology {
     binding_count: usize,
     records: definitions::Records,
     changes: Vec<Change>,
+    journal: stored::Journal,
 }
 
 impl Topology {
@@ -63,6 +66,7 @@ impl Topology {
             binding_count: 0,
             records: Default::default(),
             changes: Vec::new(),
+            journal: Default::default(),
         };
         topology.add_vhost(DEFAULT_VHOST);
         topology
@@ -83,6 +87,11 @@ fn clean_name(name: &str) -> Result<Cow<'_, str>> {
 
 fn is_reserved(name: &str) -> bool {
     name.starts_with("amq.")
+}
+
+/// Whether an exchange of this name, if there is one, came with its virtual host.
+fn is_predeclared(name: &str) -> bool {
+    name.is_empty() || is_reserved(name)
 }
 
 fn check_not_reserved(name: &str) -> Result<()> {

@@ -3,6 +3,7 @@
 use super::arguments::{self, difference};
 use super::bindings::Edges;
 use super::policies::Governance;
+use super::stored::Event;
 use super::{Change, QueueId, Result, Topology, VhostId, check_not_reserved, check_same, clean_name, is_retainer_name};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ringway_ipc::{Limit, Queue, Refusal};
@@ -69,13 +70,9 @@ impl Topology {
 
     /// The part of adding a queue that can fail.
     pub(super) fn plan_queue(&self, vhost: VhostId, declared: Queue) -> Result<QueueNode> {
-        self.limits_allow_queues(self.queues.len() + 1)?;
+        Limit::check("the number of queues", self.queues.len() + 1, self.limits.max_queues, "--max-queues")?;
         let governance = self.governance_for(vhost, &declared)?;
         Ok(QueueNode { vhost, declared, owner: None, store_id: random(), governance, incoming: Edges::new() })
-    }
-
-    pub(super) fn limits_allow_queues(&self, count: usize) -> Result<()> {
-        Ok(Limit::check("the number of queues", count, self.limits.max_queues, "--max-queues")?)
     }
 
     pub(super) fn add_queue(&mut self, node: QueueNode) -> QueueId {
@@ -86,6 +83,7 @@ impl Topology {
         self.vhost_mut(vhost).queues.insert(name.clone(), id);
         self.owned.extend(owner.map(|owner| (owner, id)));
         self.changes.push(Change::AddQueue { id, vhost, name, rules, store_id, durable });
+        self.store_queue(id, Event::Added);
         id
     }
 
@@ -107,6 +105,7 @@ impl Topology {
 
     pub(super) fn remove_queue(&mut self, id: QueueId) {
         let unused = self.remove_edges(Vec::from_iter(self.queue_node(id).incoming.iter().cloned()));
+        self.store_queue(id, Event::Removed);
         let QueueNode { vhost, declared, owner, .. } = self.queues.remove(id.0 as usize);
         self.vhost_mut(vhost).queues.remove(declared.name.as_str());
         if let Some(owner) = owner {

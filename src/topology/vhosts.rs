@@ -1,6 +1,7 @@
 //! Virtual hosts.
 
 use super::policies::Policy;
+use super::stored::Event;
 use super::{DEFAULT_VHOST, ExchangeId, QueueId, Result, Topology, VhostId};
 use ringway_ipc::{Exchange, ExchangeType, Limit, Refusal};
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ const PREDECLARED: [(&str, ExchangeType); 6] = [
 
 #[derive(Clone, Default)]
 pub(super) struct Vhost {
+    pub name: String,
     pub exchanges: BTreeMap<Arc<str>, ExchangeId>,
     pub queues: BTreeMap<Arc<str>, QueueId>,
     /// By tier, then by name.
@@ -43,7 +45,8 @@ impl Topology {
         }
         if !self.vhost_ids.contains_key(name) {
             Limit::check("the number of virtual hosts", self.vhosts.len() + 1, self.limits.max_vhosts, "--max-vhosts")?;
-            self.add_vhost(name);
+            let id = self.add_vhost(name);
+            self.store_vhost(id, Event::Added);
         }
         Ok(())
     }
@@ -60,17 +63,19 @@ impl Topology {
         while let Some((_, &queue)) = self.vhost(id).queues.first_key_value() {
             self.delete_queue(queue);
         }
+        self.forget_records(name);
+        self.store_vhost(id, Event::Removed);
         self.vhosts.remove(id.0 as usize);
-        self.records.forget_vhost(name);
         Ok(())
     }
 
-    pub(super) fn add_vhost(&mut self, name: &str) {
-        let id = VhostId(self.vhosts.insert(Vhost::default()) as u32);
+    pub(super) fn add_vhost(&mut self, name: &str) -> VhostId {
+        let id = VhostId(self.vhosts.insert(Vhost { name: name.into(), ..Vhost::default() }) as u32);
         self.vhost_ids.insert(name.into(), id);
         for exchange in PREDECLARED {
             self.add_exchange(id, Exchange::from(exchange), None);
         }
+        id
     }
 
     /// The number of exchanges that were declared, as opposed to coming with a virtual host.

@@ -2,7 +2,7 @@
 
 use super::records::Section;
 use crate::topology::json::table_to_json;
-use crate::topology::{Target, Topology, is_reserved, is_retainer_name};
+use crate::topology::{Target, Topology, is_predeclared, is_retainer_name};
 use serde::Serialize;
 use serde_json::json;
 
@@ -12,15 +12,13 @@ impl Topology {
         let vhosts = || self.vhost_ids.iter().map(|(name, &id)| (name, id));
         let exchanges = vhosts().flat_map(|(vhost, id)| {
             let exchanges = self.exchanges(id).map(|(_, exchange)| exchange);
-            exchanges.filter(|exchange| !exchange.name.is_empty() && !is_reserved(&exchange.name)).map(
-                move |exchange| {
-                    json!({
-                        "name": exchange.name, "vhost": vhost, "type": exchange.kind.as_str(),
-                        "durable": exchange.durable, "auto_delete": exchange.auto_delete, "internal": exchange.internal,
-                        "arguments": table_to_json(&exchange.arguments),
-                    })
-                },
-            )
+            exchanges.filter(|exchange| !is_predeclared(&exchange.name)).map(move |exchange| {
+                json!({
+                    "name": exchange.name, "vhost": vhost, "type": exchange.kind.as_str(),
+                    "durable": exchange.durable, "auto_delete": exchange.auto_delete, "internal": exchange.internal,
+                    "arguments": table_to_json(&exchange.arguments),
+                })
+            })
         });
         let queues = vhosts().flat_map(|(vhost, id)| {
             let queues = self.queues(id).filter(|(_, queue)| !queue.exclusive && !is_retainer_name(&queue.name));

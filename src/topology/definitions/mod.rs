@@ -30,6 +30,7 @@ impl Topology {
                 report.warnings.join("\n  ")
             )));
         }
+        draft.store_records(&self.records);
         *self = draft;
         Ok(report)
     }

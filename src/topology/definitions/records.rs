@@ -1,10 +1,15 @@
 //! The entries that are stored as they came, so that an export has them.
 
 use super::file::Object;
+use super::policies::policy_in;
+use crate::topology::stored::malformed;
+use crate::topology::{Result, Topology};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// The lists of a definitions file whose entries are kept as records.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Section {
     Vhosts,
     Users,
@@ -42,8 +47,8 @@ impl Section {
     }
 }
 
-/// What tells one record from all others.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+/// What tells one record from all others. Its JSON is part of the stored format.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
     pub section: Section,
     vhost: Option<String>,
@@ -83,7 +88,31 @@ impl Records {
         record.unwrap_or_else(|| Object::from_iter([("name".into(), name.into())]))
     }
 
-    pub fn forget_vhost(&mut self, name: &str) {
-        self.0.retain(|key, _| key.vhost.as_deref() != Some(name));
+    /// Returns the keys of the records that it drops, as JSON.
+    pub fn forget_vhost(&mut self, name: &str) -> Vec<Vec<u8>> {
+        self.0.extract_if(.., |key, _| key.vhost.as_deref() == Some(name)).map(|(key, _)| to_json(&key)).collect()
+    }
+
+    /// Each record that is new or different since `earlier`, after its key, as JSON.
+    pub fn encode_changes(&self, earlier: &Records) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let changed = self.0.iter().filter(|&(key, record)| earlier.get(key) != Some(record));
+        changed.map(|(key, record)| (to_json(key), to_json(record))).collect()
+    }
+}
+
+fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("a JSON value can always be written")
+}
+
+impl Topology {
+    /// Takes back a record from [`Records::encode_changes`], with any policy that it sets.
+    pub(in crate::topology) fn restore_record(&mut self, key: &[u8], record: &[u8]) -> Result<()> {
+        let key: Key = serde_json::from_slice(key).map_err(|_| malformed())?;
+        let record = serde_json::from_slice(record).map_err(|_| malformed())?;
+        if let (Some(vhost), Some(policy)) = (&key.vhost, policy_in(key.section, &record)?) {
+            self.set_policy(self.vhost_id(vhost)?, policy)?;
+        }
+        self.records.insert(key, record);
+        Ok(())
     }
 }

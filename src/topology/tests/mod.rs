@@ -1,5 +1,7 @@
 //! The rules for declaring, binding and deleting.
 
+mod stored;
+
 use super::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,6 +15,10 @@ const ME: u64 = 1;
 
 fn topology() -> Topology {
     Topology::new(Limits::default())
+}
+
+fn seeded() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
 }
 
 fn table(json: serde_json::Value) -> Table {
@@ -210,7 +216,7 @@ impl Follower {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn the_changes_keep_a_follower_in_step(steps in prop::collection::vec((0..24, "[a-c]", "[a-c]"), 0..120)) {
