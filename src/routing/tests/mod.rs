@@ -1,9 +1,13 @@
 //! What the tests of the matchers share.
 
+mod broker;
+mod dead_letter;
+mod retained;
 mod rules;
 
 use super::targets::Targets;
 use crate::topology::{Edge, ExchangeId, QueueId, Target};
+use broker::{Broker, keys};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;

@@ -1,59 +1,10 @@
 //! A message's way through several exchanges, and how it is explained.
 
-use super::table;
-use crate::routing::{Tables, explain};
-use crate::settings::Limits;
-use crate::topology::{DEFAULT_VHOST, Topology, VhostId};
-use ringway_ipc::ExchangeType::{self, Direct, Fanout};
-use ringway_ipc::properties::without_bcc;
-use ringway_ipc::shm::frame::Metadata;
-use ringway_ipc::{Binding, Destination, Exchange, Explanation, Properties, Refusal, Table, Value};
-
-struct Broker {
-    topology: Topology,
-    vhost: VhostId,
-    tables: Tables,
-}
-
-impl Broker {
-    fn new() -> Broker {
-        let topology = Topology::new(Limits::default());
-        Broker { vhost: topology.vhost_id(DEFAULT_VHOST).unwrap(), topology, tables: Tables::new(1 << 20) }
-    }
-
-    fn declare(&mut self, name: &str, kind: ExchangeType, alternate: Option<&str>) {
-        let arguments = table(alternate.map(|name| ("alternate-exchange", name.into())));
-        self.topology.declare_exchange(self.vhost, Exchange { arguments, ..Exchange::new(name, kind) }).unwrap();
-    }
-
-    fn bind(&mut self, binding: Binding) {
-        if let Destination::Queue(name) = &binding.destination {
-            self.topology.declare_queue(self.vhost, name.into(), 0).unwrap();
-        }
-        self.topology.bind(self.vhost, binding, 0).unwrap();
-    }
-
-    /// Also checks that routing reaches the queues that the explanation names.
-    fn explain(&mut self, exchange: &str, key: &str, headers: Table) -> Result<Explanation, Box<Refusal>> {
-        self.topology.take_changes().iter().for_each(|change| self.tables.apply(change));
-        let properties = Properties::with_headers(headers).encode().unwrap();
-        let metadata = Metadata { exchange: exchange.as_bytes(), key: key.as_bytes(), properties: &properties };
-        let explanation = explain(&self.topology, &self.tables.trace(self.vhost, metadata)?, metadata);
-        let queues = self.tables.resolve(self.vhost, metadata)?.queues;
-        let mut names = Vec::from_iter(queues.iter().map(|&id| self.topology.queue(id).unwrap().name.clone()));
-        names.sort();
-        assert_eq!(names, explanation.queues);
-        Ok(explanation)
-    }
-
-    fn send(&mut self, exchange: &str, key: &str) -> Explanation {
-        self.explain(exchange, key, Table::new()).unwrap()
-    }
-}
-
-fn keys(keys: &[&str]) -> Value {
-    Value::Array(keys.iter().map(|&key| key.into()).collect())
-}
+use super::{Broker, keys, table};
+use ringway_ipc::ExchangeType::{Direct, Fanout};
+use ringway_ipc::properties::{self, without_bcc};
+use ringway_ipc::shm::frame::{Metadata, flag};
+use ringway_ipc::{Binding, Destination, Explanation, Properties, Refusal, Value};
 
 fn misses(explanation: &Explanation) -> Vec<(&str, &str)> {
     let misses = explanation.hops.iter().flat_map(|hop| &hop.near_misses);
@@ -149,4 +100,28 @@ fn the_nearest_miss_is_found_among_a_hundred_thousand_bindings() {
     let explanation = broker.send("amq.topic", "orders.73519.eu.piad");
     assert_eq!(misses(&explanation).len(), 3);
     assert_eq!(misses(&explanation)[0], ("orders.73519.*.paid", r#"word 4 is "piad", not "paid""#));
+}
+
+#[test]
+fn properties_give_the_flags_and_a_bad_expiration_is_refused() {
+    let mut broker = Broker::new();
+    let mut flags = |delivery_mode, expiration: Option<&str>| {
+        let sent = Properties { delivery_mode, expiration: expiration.map(Into::into), ..Properties::default() };
+        let (vhost, properties) = (broker.vhost, &sent.encode().unwrap());
+        broker.tables().resolve(vhost, Metadata { properties, ..Metadata::default() }).map(|found| found.flags)
+    };
+    assert_eq!((flags(None, None), flags(Some(1), None)), (Ok(0), Ok(0)));
+    assert_eq!((flags(Some(2), None), flags(None, Some("0"))), (Ok(flag::PERSISTENT), Ok(flag::EXPIRES)));
+    assert_eq!(flags(Some(2), Some("315360000000")), Ok(flag::PERSISTENT | flag::EXPIRES));
+    for bad in ["soon", "-1", "1.5", "", "315360000001"] {
+        let refusal = *flags(None, Some(bad)).unwrap_err();
+        assert!(matches!(&refusal, Refusal::Invalid(text) if text.contains(&format!("{bad:?}"))), "{refusal}");
+    }
+}
+
+#[test]
+fn priority_and_expiration_are_read_in_place() {
+    let read = |encoded: &[u8]| (properties::priority(encoded), properties::expiration_ms(encoded));
+    let sent = Properties { priority: Some(7), expiration: Some("60".into()), ..Properties::with_headers(table([])) };
+    assert_eq!((read(&sent.encode().unwrap()), read(&[])), ((7, Some(60)), (0, None)));
 }

@@ -1,5 +1,7 @@
 //! The rules for declaring, binding and deleting.
 
+mod owners;
+mod rules;
 mod stored;
 
 use super::*;
@@ -69,7 +71,7 @@ fn bad_queue_arguments_are_refused_by_name() {
     let bad = json!({
         "x-message-ttl": -1, "x-expires": 0, "x-max-length": "1", "x-overflow": "nonsense", "x-max-priority": 256,
         "x-dead-letter-exchange": 1, "x-dead-letter-routing-key": "k", "x-single-active-consumer": "true",
-        "x-queue-type": "nonsense",
+        "x-queue-type": "nonsense", "x-keep-newest": 0, "x-newest-per-key": 1,
     });
     for (key, value) in bad.as_object().unwrap() {
         let refusal = topology().declare_queue(ROOT, queue_with(json!({key: value})), ME).unwrap_err();
