@@ -79,6 +79,9 @@ pub enum Error {
     #[error("the route was prepared on another connection: prepare it on the publisher's own")]
     ForeignRoute,
 
+    #[error("the request was sent by another requester: wait for its reply there")]
+    ForeignRequest,
+
     #[error("rkyv payload: {0}")]
     Payload(rkyv::rancor::BoxedError),
 

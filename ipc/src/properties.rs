@@ -1,6 +1,6 @@
 //! AMQP's message properties, and their encoding in a frame.
 
-use crate::error::{Error, Limit};
+use crate::error::{Error, Limit, Refusal};
 use crate::shm::frame::{MAX_NAME_BYTES, MAX_PROPERTIES_BYTES};
 use crate::table::{self, MAX_NESTING, Table, big_endian};
 use std::ops::Range;
@@ -175,14 +175,31 @@ pub fn for_dead_letter(encoded: &[u8], headers: &[u8]) -> Vec<u8> {
 }
 
 /// The bytes of one property.
-pub(crate) fn find(encoded: &[u8], wanted: usize) -> Option<&[u8]> {
-    let mut found = None;
-    walk(encoded, |index, place| {
-        if index == wanted {
-            found = Some(place);
-        }
-    })?;
-    Some(&encoded[found?])
+pub(crate) fn find(encoded: &[u8], index: usize) -> Option<&[u8]> {
+    split(encoded)?[index]
+}
+
+/// Replaces the contents of `out` with `encoded`, to which it adds whichever of the two is given.
+pub(crate) fn correlate(
+    encoded: &[u8],
+    correlation_id: Option<&[u8]>,
+    reply_to: Option<&[u8]>,
+    out: &mut Vec<u8>,
+) -> Result<(), Error> {
+    let malformed = || Refusal::Invalid("the encoded properties are malformed: use `Properties::encode`".into());
+    let mut parts = split(encoded).ok_or_else(malformed)?;
+    parts[CORRELATION_ID] = correlation_id.or(parts[CORRELATION_ID]);
+    parts[REPLY_TO] = reply_to.or(parts[REPLY_TO]);
+    Ok(join(parts, out)?)
+}
+
+/// The properties of a plain reply, encoded without allocating. `id` is from a message, so it fits.
+pub(crate) fn only_correlation_id<'a>(id: Option<&[u8]>, buffer: &'a mut [u8; 3 + MAX_NAME_BYTES]) -> &'a [u8] {
+    let Some(id) = id else { return &[] };
+    let [high, low] = (0x8000u16 >> CORRELATION_ID).to_be_bytes();
+    buffer[..3].copy_from_slice(&[high, low, id.len() as u8]);
+    buffer[3..][..id.len()].copy_from_slice(id);
+    &buffer[..3 + id.len()]
 }
 
 impl Properties {

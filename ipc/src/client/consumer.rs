@@ -165,9 +165,9 @@ impl<'a> Delivery<'a> {
         self.message().persistent()
     }
 
-    /// How many messages were missed since the previous delivery, because the queue keeps only the newest.
+    /// See [`Message::missed`].
     pub fn missed(&self) -> u64 {
-        self.inbox.missed_before(self.header)
+        self.message().missed()
     }
 
     /// Settles the message now, and not at the next receive.

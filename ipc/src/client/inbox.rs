@@ -154,10 +154,10 @@ impl Inbox {
         self.missed.total
     }
 
-    /// How many were missed right before the message that was just advanced over.
-    pub fn missed_before(&self, header: Header) -> u64 {
-        let start = self.position().wrapping_sub(header.stride() as u64);
-        if start == self.missed.gap_end { self.missed.in_gap } else { 0 }
+    /// How many were missed right before the message at `position`.
+    #[inline(always)]
+    fn missed_before(&self, position: u64) -> u64 {
+        if position == self.missed.gap_end { self.missed.in_gap } else { 0 }
     }
 
     /// Whether superseded frames were skipped since the last message.
@@ -272,14 +272,16 @@ impl Inbox {
             Some(pool) if self.in_pool => pool.span(self.pooled.at - self.pooled.step, self.pooled.extent(1)),
             _ => self.reader.behind(header.stride() - HEADER_BYTES),
         };
+        let missed = self.missed_before(self.position().wrapping_sub(header.stride() as u64));
         // SAFETY: The message is committed and not released: see the top of this file.
-        Message::new(header, unsafe { content.assume_stable() }, &self.routes)
+        Message::new(header, unsafe { content.assume_stable() }, &self.routes).after_missing(missed)
     }
 
     /// Hands out the message that was just peeked at, as `first`, and some that follow it, `max` at
     /// most and 1 at least, and moves past them. Returns their number.
     #[inline(always)]
     pub fn read_some(&mut self, first: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+        let mut missed = self.missed_before(self.position());
         let mut progress = Progress { inbox: self, count: 0, bytes: 0 };
         let Progress { inbox, count, bytes } = &mut progress;
         if let (Some(pool), run @ PooledRun { count: 1.., header, .. }) = (&inbox.pool, inbox.pooled) {
@@ -289,7 +291,7 @@ impl Inbox {
             while *count < wanted {
                 let content = &contents[*count * run.step..][..run.extent(1)];
                 (*count, *bytes) = (*count + 1, *bytes + header.stride());
-                handle(Message::new(header, content, &inbox.routes));
+                handle(Message::new(header, content, &inbox.routes).after_missing(std::mem::take(&mut missed)));
             }
             return wanted;
         }
@@ -298,7 +300,8 @@ impl Inbox {
         while let Some(frame) = next {
             (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
             // SAFETY: The frame is committed and not released: see the top of this file.
-            handle(Message::new(frame.header, unsafe { frame.content().assume_stable() }, &inbox.routes));
+            let content = unsafe { frame.content().assume_stable() };
+            handle(Message::new(frame.header, content, &inbox.routes).after_missing(std::mem::take(&mut missed)));
             next = if *count < max { inbox.reader.message_ahead(*bytes) } else { None };
         }
         *count

@@ -25,6 +25,7 @@ pub struct Message<'a> {
     metadata: &'a [u8],
     body: &'a [u8],
     routes: &'a RouteNames,
+    missed: u64,
 }
 
 impl<'a> Message<'a> {
@@ -32,7 +33,13 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub(super) fn new(header: Header, content: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
         let (metadata, body) = content.split_at(align(header.metadata_len()));
-        Message { header, metadata: &metadata[..header.metadata_len()], body: &body[..header.body_len()], routes }
+        let (metadata, body) = (&metadata[..header.metadata_len()], &body[..header.body_len()]);
+        Message { header, metadata, body, routes, missed: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn after_missing(self, missed: u64) -> Message<'a> {
+        Message { missed, ..self }
     }
 
     /// The body. It starts on a multiple of 16.
@@ -83,6 +90,12 @@ impl<'a> Message<'a> {
         self.header.flags() & flag::PERSISTENT != 0
     }
 
+    /// How many messages its consumer missed since the previous one, because the queue keeps only the newest.
+    #[inline]
+    pub fn missed(&self) -> u64 {
+        self.missed
+    }
+
     /// Its `correlation_id` property, without decoding the others.
     pub fn correlation_id(&self) -> Option<&'a [u8]> {
         properties::find(self.encoded_properties(), properties::CORRELATION_ID)
@@ -102,7 +115,7 @@ impl<'a> Message<'a> {
         content.resize(align(header.metadata_len()), 0);
         metadata.encode_into(&mut content[..header.metadata_len()]);
         content.extend_from_slice(self.body);
-        OwnedMessage { header, content, no_routes: RouteNames::default() }
+        OwnedMessage { header, content, no_routes: RouteNames::default(), missed: self.missed }
     }
 
     /// The router has checked the metadata, so the fallbacks here and above are never taken.
@@ -132,12 +145,13 @@ pub struct OwnedMessage {
     header: Header,
     content: AlignedVec,
     no_routes: RouteNames,
+    missed: u64,
 }
 
 impl OwnedMessage {
     /// The whole message: exchange, routing key, properties and body.
     pub fn message(&self) -> Message<'_> {
-        Message::new(self.header, &self.content, &self.no_routes)
+        Message::new(self.header, &self.content, &self.no_routes).after_missing(self.missed)
     }
 
     /// The body. It starts on a multiple of 16.
