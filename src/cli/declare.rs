@@ -2,6 +2,7 @@
 
 use super::Target;
 use super::output::{counted, print, warn};
+use super::queue_rules::QueueRules;
 use super::values::{Field, table_of};
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -23,15 +24,23 @@ pub enum Declare {
         /// Take messages from other exchanges only
         #[arg(long)]
         internal: bool,
+        /// Keep the last message of each routing key, and hand it to queues that bind later
+        #[arg(long)]
+        retain: bool,
         #[command(flatten)]
         options: Options,
     },
     /// Create a queue, or check that it exists with these settings
+    #[command(after_help = "Examples:
+  ringway declare queue jobs --max-length 10000 --overflow block --message-ttl 5m --dead-letter-exchange failed
+  ringway declare queue prices --newest-per-key --transient")]
     Queue {
-        /// At most 255 bytes
-        name: String,
+        /// At most 255 bytes. Without one, the daemon makes one up, which is printed
+        name: Option<String>,
         #[command(flatten)]
         options: Options,
+        #[command(flatten)]
+        rules: QueueRules,
     },
     /// Create a virtual host
     Vhost {
@@ -45,7 +54,7 @@ pub struct Options {
     /// Delete it once it has had, and lost, consumers (a queue) or bindings (an exchange)
     #[arg(long)]
     auto_delete: bool,
-    /// Declare it as not durable
+    /// Let it end with the daemon
     #[arg(long)]
     transient: bool,
     /// An argument: KEY=TEXT, or KEY:=JSON for another type. May be repeated
@@ -56,24 +65,24 @@ pub struct Options {
 impl Declare {
     pub fn run(self, target: &Target) -> Result<()> {
         match self {
-            Declare::Exchange { name, kind, alternate_exchange, internal, options } => {
+            Declare::Exchange { name, kind, alternate_exchange, internal, retain, options } => {
                 let Options { auto_delete, transient, arguments } = options;
                 let mut arguments = table_of(&arguments)?;
                 if let Some(alternate) = alternate_exchange {
                     arguments.push("alternate-exchange", alternate)?;
                 }
                 let exchange = Exchange { name, kind, durable: !transient, auto_delete, internal, arguments };
-                target.connect()?.declare_exchange(exchange)?;
+                target.connect()?.declare_exchange(if retain { exchange.retaining() } else { exchange })?;
             }
-            Declare::Queue { name, options: Options { auto_delete, transient, arguments } } => {
-                let queue = Queue {
-                    name,
-                    durable: !transient,
-                    auto_delete,
-                    exclusive: false,
-                    arguments: table_of(&arguments)?,
-                };
-                target.connect()?.declare_queue(queue)?.warnings.iter().for_each(warn);
+            Declare::Queue { name, options: Options { auto_delete, transient, arguments }, rules } => {
+                let name = name.unwrap_or_default();
+                let queue =
+                    Queue { durable: !transient, auto_delete, arguments: table_of(&arguments)?, ..Queue::new(&name) };
+                let declared = target.connect()?.declare_queue(rules.apply(queue))?;
+                declared.warnings.iter().for_each(warn);
+                if name.is_empty() {
+                    print(&declared.name)?;
+                }
             }
             Declare::Vhost { name } => target.connect_to_root()?.declare_vhost(&name)?,
         }

@@ -27,6 +27,13 @@ pub struct Line<'a> {
     /// Means nothing on input, where it lets `consume --jsonl` feed `publish --jsonl`.
     #[serde(default)]
     redelivered: bool,
+    /// Likewise.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    missed: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// serde copies an `Option<Cow>`, but borrows through this.
@@ -118,6 +125,7 @@ impl<'a> Line<'a> {
             body,
             body_base64,
             redelivered: message.redelivered(),
+            missed: message.missed(),
         };
         if !message.encoded_properties().is_empty() {
             let mut properties = message.properties();

@@ -1,14 +1,20 @@
 //! The command line. Every command but `serve` is an ordinary client of the daemon.
 
 mod consume;
+mod content;
 mod declare;
 mod definitions;
 mod demo;
 mod explain;
+mod get;
 mod json_line;
+mod laggards;
 mod list;
 pub(crate) mod output;
+mod printer;
 mod publish;
+mod queue_rules;
+mod request;
 mod serve;
 mod values;
 
@@ -57,7 +63,7 @@ enum Command {
     Import(definitions::Import),
     /// Print the definitions of every virtual host, as RabbitMQ's JSON
     Export,
-    /// Show exchanges, queues, bindings, clients or virtual hosts
+    /// Show exchanges, queues, consumers, bindings, clients or virtual hosts
     List(list::List),
     /// Show the path that a message would take, or why it has none
     Explain(explain::Explain),
@@ -65,6 +71,10 @@ enum Command {
     Publish(publish::Publish),
     /// Print a queue's messages
     Consume(consume::Consume),
+    /// Print a queue's next message, without waiting or becoming a consumer
+    Get(get::Get),
+    /// Publish a request, and print its reply
+    Request(request::Request),
     /// Route a small example between real processes, and show this machine's speed
     Demo,
     /// Measure throughput or latency, on a private daemon
@@ -119,6 +129,8 @@ impl Command {
             Command::Explain(explain) => explain.run(target),
             Command::Publish(publish) => publish.run(target),
             Command::Consume(consume) => consume.run(target),
+            Command::Get(get) => get.run(target),
+            Command::Request(request) => request.run(target),
             Command::Demo => demo::run(),
             Command::Bench(bench) => bench.run(),
         }

@@ -1,15 +1,14 @@
 //! `publish`.
 
 use super::Target;
-use super::json_line::{JsonProperties, Line};
+use super::content::Content;
+use super::json_line::Line;
 use super::output::{counted, warn};
-use super::values::{self, Field, table_of};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use super::values;
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use ringway_ipc::{Envelope, Error, Properties, Publisher, Returned};
-use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 const INPUT_BUFFER_BYTES: usize = 64 << 10;
@@ -18,6 +17,8 @@ const LONGEST_ESCAPE_BYTES: usize = 6;
 /// What a line may hold beside its body.
 const LINE_OVERHEAD_BYTES: usize = 1 << 20;
 const PERSISTENT: u8 = 2;
+/// A wait for a full queue is explained once it has lasted this long.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 #[command(after_help = r#"Exits with 0 only once the daemon has confirmed every message.
@@ -33,22 +34,15 @@ pub struct Publish {
     /// The routing key
     #[arg(required_unless_present = "jsonl")]
     key: Option<String>,
-    /// The body [default: all of stdin]
-    #[arg(allow_negative_numbers = true)]
-    body: Option<OsString>,
+    #[command(flatten)]
+    content: Content,
     /// Read a message from each line of stdin: exchange, routing_key, headers, properties, and body or body_base64
     #[arg(long, conflicts_with_all = ["exchange", "headers", "properties"])]
     jsonl: bool,
-    /// A header: KEY=TEXT, or KEY:=JSON for another type. May be repeated
-    #[arg(long = "header", value_name = "K=V")]
-    headers: Vec<Field>,
-    /// One of AMQP's properties, such as content_type=text/plain or priority:=5. May be repeated
-    #[arg(long = "property", value_name = "K=V")]
-    properties: Vec<Field>,
     /// Fail if a message reaches no queue
     #[arg(long)]
     mandatory: bool,
-    /// Set delivery_mode to 2. Messages are still held in memory only
+    /// Set delivery_mode to 2, so that a durable queue has each message on disk before it is confirmed
     #[arg(long)]
     persistent: bool,
     /// Fail once a full queue has held the messages back for this long, or `none`
@@ -60,10 +54,7 @@ impl Publish {
     pub fn run(self, target: &Target) -> Result<()> {
         let connection = target.connect()?;
         let mut publisher = connection.publisher()?;
-        publisher.set_timeout(self.timeout);
-        if self.persistent {
-            warn("--persistent marks the messages, but nothing is stored on disk yet: they die with the daemon");
-        }
+        publisher.set_timeout(self.timeout.min(EXPLAIN_AFTER));
         let mut sender = Sender::new(&self)?;
         let sent = if self.jsonl {
             sender.send_lines(&mut publisher, connection.max_message_bytes())
@@ -79,32 +70,47 @@ impl Publish {
     }
 
     fn send_one(&self, sender: &mut Sender, publisher: &mut Publisher, max_bytes: usize) -> Result<()> {
-        let named = self.properties.iter().map(|field| (&field.key, field.value.clone()));
-        let JsonProperties(mut properties) = serde_path_to_error::deserialize(serde_json::Value::from_iter(named))
-            .context("bad --property (text is written K=V, and a number K:=N)")?;
-        if !self.headers.is_empty() {
-            properties.headers = Some(table_of(&self.headers)?);
-        }
-        let body = self.body.clone().map_or_else(|| read_body(max_bytes), |body| Ok(body.into_vec()))?;
+        let mut properties = self.content.properties()?;
+        let body = self.content.body(max_bytes)?;
         let to = Envelope::new(self.exchange.as_deref().unwrap_or_default(), self.key.as_deref().unwrap_or_default());
         sender.send(publisher, to, Some(&mut properties), &body)
     }
 }
 
-fn read_body(max_bytes: usize) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    io::stdin().take(max_bytes as u64 + 1).read_to_end(&mut body).context("cannot read stdin")?;
-    ensure!(
-        body.len() <= max_bytes,
-        "the body is over the limit of {max_bytes} bytes: reduce it, or raise --max-message-bytes of `ringway serve`"
-    );
-    Ok(body)
+/// Waits out `--timeout` in two parts, to say between them why.
+struct Patience {
+    timeout: Duration,
+    has_explained: bool,
+}
+
+impl Patience {
+    fn attempt(
+        &mut self,
+        publisher: &mut Publisher,
+        call: impl Fn(&mut Publisher) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        match call(publisher) {
+            Err(Error::Blocked { queues }) if self.timeout > EXPLAIN_AFTER => {
+                if let Some(blockage) = queues.first().filter(|_| !self.has_explained) {
+                    warn(format_args!("waiting, because {blockage}"));
+                    self.has_explained = true;
+                }
+            }
+            Err(Error::TimedOut) if self.timeout > EXPLAIN_AFTER => {}
+            outcome => return outcome,
+        }
+        publisher.set_timeout(self.timeout - EXPLAIN_AFTER);
+        let outcome = call(publisher);
+        publisher.set_timeout(EXPLAIN_AFTER);
+        outcome
+    }
 }
 
 /// Applies the flags to each message, and keeps count of those that come back.
 struct Sender {
     mandatory: bool,
     persistent: bool,
+    patience: Patience,
     /// The encoded properties of a message that has none of its own.
     bare_properties: Vec<u8>,
     returned: u64,
@@ -112,9 +118,17 @@ struct Sender {
 }
 
 impl Sender {
-    fn new(&Publish { mandatory, persistent, .. }: &Publish) -> Result<Sender> {
+    fn new(&Publish { mandatory, persistent, timeout, .. }: &Publish) -> Result<Sender> {
         let bare = Properties { delivery_mode: persistent.then_some(PERSISTENT), ..Properties::default() };
-        Ok(Sender { mandatory, persistent, bare_properties: bare.encode()?, returned: 0, first_returned: None })
+        let patience = Patience { timeout, has_explained: false };
+        Ok(Sender {
+            mandatory,
+            persistent,
+            patience,
+            bare_properties: bare.encode()?,
+            returned: 0,
+            first_returned: None,
+        })
     }
 
     fn send(
@@ -133,7 +147,8 @@ impl Sender {
             }
             None => to.encoded_properties(&self.bare_properties),
         };
-        match publisher.publish(if self.mandatory { envelope.mandatory() } else { envelope }, body) {
+        let envelope = if self.mandatory { envelope.mandatory() } else { envelope };
+        match self.patience.attempt(publisher, |publisher| publisher.publish(envelope, body)) {
             Err(Error::Rejected(rejected)) => {
                 self.note(*rejected);
                 bail!("stopped, as an earlier message came back")
@@ -189,7 +204,7 @@ impl Sender {
 
     fn confirm(&mut self, publisher: &mut Publisher) -> Result<()> {
         loop {
-            match publisher.wait_for_confirms() {
+            match self.patience.attempt(publisher, Publisher::wait_for_confirms) {
                 Ok(()) => return self.collect_returns(publisher),
                 Err(Error::Rejected(rejected)) => self.note(*rejected),
                 Err(error) => return Err(error.into()),

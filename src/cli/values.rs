@@ -34,13 +34,23 @@ pub fn table_of(fields: &[Field]) -> Result<Table> {
     Ok(table)
 }
 
-/// Seconds, with a fraction if need be, or `none`.
+/// Seconds, with a fraction if need be, a [`duration`], or `none`.
 pub fn timeout(text: &str) -> Result<Duration> {
     if text == "none" {
         return Ok(Duration::MAX);
     }
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.context("give a number of seconds, such as 5 or 0.25, or `none`")
+    seconds.or_else(|| duration(text).ok()).context("give a number of seconds, such as 5 or 0.25, or `none`")
+}
+
+/// A time with its unit. A bare number is refused, as RabbitMQ's are milliseconds and our timeouts seconds.
+pub fn duration(text: &str) -> Result<Duration> {
+    const UNITS: [(&str, f64); 5] = [("ms", 1e6), ("s", 1e9), ("m", 60e9), ("h", 3600e9), ("d", 86_400e9)];
+    let nanos = UNITS.iter().find_map(|(unit, nanos)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * nanos));
+    let nanos = nanos.filter(|nanos| (0.0..u64::MAX as f64).contains(nanos));
+    Ok(Duration::from_nanos(
+        nanos.context("give a time with its unit, such as 500ms, 30s, 5m, 2h or 7d")?.round() as u64
+    ))
 }
 
 /// A size such as `4096`, `64KiB` or `2GB`.
@@ -86,6 +96,15 @@ mod tests {
         assert_eq!(parsed("n:=1"), Ok(("n".into(), json!(1))));
         assert_eq!(parsed("url=a:=b"), Ok(("url".into(), json!("a:=b"))));
         assert!(parsed("n").is_err() && parsed("n:=word").is_err());
+    }
+
+    #[test]
+    fn a_time_needs_its_unit() {
+        let millis = ["0s", "250ms", "1.1s", "5m", "2h", "7d"].map(|text| duration(text).unwrap());
+        assert_eq!(millis, [0, 250, 1100, 300_000, 7_200_000, 604_800_000].map(Duration::from_millis));
+        for bad in ["", "30", "s", "-1s", "1e99d", "NaNs", "5 weeks"] {
+            assert!(duration(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

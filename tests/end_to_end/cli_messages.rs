@@ -22,7 +22,7 @@ fn one_message_takes_its_body_from_the_argument_or_from_stdin() {
     let daemon = Daemon::start(&[]);
     daemon.with_queues(&["q"]);
     let flags = ["--header", "n:=1", "--property", "type=note", "--property", "priority:=5", "--persistent"];
-    daemon.run(&[&["publish", "", "q", "-1"][..], &flags].concat()).warns(&["nothing is stored on disk"]);
+    daemon.run(&[&["publish", "", "q", "-1"][..], &flags].concat()).success();
     daemon.run_with_input(&["publish", "", "q"], b"\xff\n").success();
     daemon.run(&["publish", "", "q", "", "--property", "priority=high"]).fails(&["priority", "K:=N"]);
     let expected = [
