@@ -93,7 +93,7 @@ const PEERS: &[Peer] = &[
         ("throughput-256", "buffer=4k burst=4k backoff=5000"),
         ("throughput-4096", "buffer=1k burst=256 backoff=1000"),
         ("throughput-65536", "buffer=64 burst=256 backoff=3000"),
-        ("throughput-1048576", "buffer=8 burst=1 backoff=0"),
+        ("throughput-1048576", "buffer=4 burst=1 backoff=0"),
         ("fanout-32", "buffer=1k burst=256 backoff=1000"),
         ("fanout-256", "buffer=1k burst=256 backoff=1000"),
         ("fanout-1048576", "buffer=1 burst=1 backoff=0"),
@@ -162,7 +162,7 @@ const PEERS: &[Peer] = &[
         ("fanout-256", "cores=001"),
         ("idle", ""),
     ]},
-    Peer { name: "rabbitmq", version: rabbitmq::version, run: rabbitmq::server, common: "cores=xxx spin=none heap=233 credit=400 batch=250 prefetch=0 ack=100", scenarios: &[
+    Peer { name: "rabbitmq", version: rabbitmq::version, run: rabbitmq::server, common: "cores=xxx spin=none heap=256k credit=4000 batch=250 prefetch=0 ack=100", scenarios: &[
         ("throughput-32-persistent", "in-flight=1000"),
     ]},
 ];
