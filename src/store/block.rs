@@ -159,7 +159,7 @@ impl BlockFile {
         tag: u64,
         payloads: impl Iterator<Item = &'a [u8]>,
     ) -> Result<BlockFile> {
-        let mut file = BlockFile::start(format!("{name}.new"), tag);
+        let mut file = BlockFile::start(replacement_name(name), tag);
         let write = || {
             files.create(&file.name)?;
             for payload in payloads {
@@ -215,6 +215,11 @@ impl BlockFile {
         }
         Ok(())
     }
+}
+
+/// Where [`BlockFile::replace`] writes, and what a crash in the middle of it leaves behind.
+pub fn replacement_name(name: &str) -> String {
+    format!("{name}.new")
 }
 
 pub struct Block<'a> {

@@ -1,6 +1,6 @@
 //! A durable map of bytes: a file of edits, written again when most of them are outdated.
 
-use super::block::{BlockFile, Fields, FileHeader, Scan, put_counted, warn_of_torn_tail};
+use super::block::{BlockFile, Fields, FileHeader, Scan, put_counted, replacement_name, warn_of_torn_tail};
 use super::error::had_space;
 use super::files::{Files, Salvage};
 use super::status::Bell;
@@ -75,6 +75,7 @@ impl CatalogFile {
                 warn_of_torn_tail(files, NAME, scan.end);
                 files.truncate(NAME, scan.end)?;
             }
+            files.remove(&replacement_name(NAME))?;
             files.sync(NAME)?;
             BlockFile::resume(NAME.into(), scan.tag, scan.end)
         } else {

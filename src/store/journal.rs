@@ -3,7 +3,7 @@
 //! A sync of space that was written before changes no metadata, so it costs one flush of the device
 //! and never waits for the file system's own journal.
 
-use super::block::{BLOCK_HEADER_BYTES, BlockFile, FILE_HEADER_BYTES, FileHeader};
+use super::block::{BLOCK_HEADER_BYTES, BlockFile, FileHeader};
 use super::entry::Entry;
 use super::error::had_space;
 use super::files::Files;
@@ -122,14 +122,26 @@ impl Journal {
         Ok(())
     }
 
-    /// Gives back what the idle file has beyond `max_bytes`.
-    pub fn trim_spare(&mut self, files: &Files, max_bytes: u64) -> Result<()> {
-        let (other, max_bytes) = (1 - self.current, max_bytes.max(MIN_FILE_BYTES));
-        if self.sizes[other] > max_bytes {
-            // The last growth may have found less space than it wanted.
-            self.sizes[other] = files.size(NAMES[other])?.unwrap_or_default().min(max_bytes);
-            had_space(files.truncate(NAMES[other], self.sizes[other].max(FILE_HEADER_BYTES as u64)))?;
+    /// The space that the two files take.
+    pub fn bytes(&self) -> u64 {
+        self.sizes[0] + self.sizes[1]
+    }
+
+    /// Gives back the unused space that either file has beyond `max_bytes`.
+    pub fn trim(&mut self, files: &Files, max_bytes: u64) -> Result<()> {
+        for (index, size) in self.sizes.iter_mut().enumerate() {
+            let wanted = max_bytes.max(MIN_FILE_BYTES).max(if index == self.current { self.file.len } else { 0 });
+            if *size > wanted {
+                // The last growth may have found less space than it wanted.
+                *size = files.size(NAMES[index])?.unwrap_or_default().min(wanted);
+                had_space(files.truncate(NAMES[index], *size))?;
+            }
         }
         Ok(())
+    }
+
+    pub fn renew_spare(&mut self, files: &Files) -> Result<()> {
+        self.sizes[1 - self.current] = MIN_FILE_BYTES;
+        Journal::create_file(files, NAMES[1 - self.current])
     }
 }

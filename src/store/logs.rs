@@ -18,6 +18,10 @@ pub struct Logs {
     spilled_tail_bytes: usize,
     /// Durable segments that can go as soon as the journal on disk no longer names them.
     released: Vec<SegmentName>,
+    /// What the last snapshot took besides its records.
+    index_bytes: usize,
+    /// Whether a durable segment was deleted since the journal last gave back its space.
+    had_backlog: bool,
     /// The last checkpoint, or the last writing of spilled tails, found no space.
     is_checkpoint_waiting: bool,
     is_spill_waiting: bool,
@@ -32,6 +36,8 @@ impl Logs {
             spilled: BTreeMap::new(),
             spilled_tail_bytes: 0,
             released,
+            index_bytes: 0,
+            had_backlog: false,
             is_checkpoint_waiting: false,
             is_spill_waiting: false,
         }
@@ -121,9 +127,10 @@ impl Logs {
     pub fn commit(&mut self, must_sync: bool) -> Result<bool> {
         self.journal.write(&self.shelf.files)?;
         if self.journal.needs_snapshot() {
-            self.is_checkpoint_waiting = !had_space(self.checkpoint())?;
-            if self.is_checkpoint_waiting && self.make_space()? {
-                self.is_checkpoint_waiting = !had_space(self.checkpoint())?;
+            let is_done = had_space(self.checkpoint())? || (self.make_space()? && had_space(self.checkpoint())?);
+            if std::mem::replace(&mut self.is_checkpoint_waiting, !is_done) && is_done {
+                // The old journal may hold all the space that the new one needs.
+                self.journal.trim(&self.shelf.files, 0)?;
             }
         } else if must_sync || !self.released.is_empty() {
             self.journal.sync(&self.shelf.files)?;
@@ -134,6 +141,7 @@ impl Logs {
     /// The work that no confirm waits for. It follows a commit.
     pub fn tidy(&mut self) -> Result<()> {
         if !self.is_checkpoint_waiting {
+            self.had_backlog |= !self.released.is_empty();
             self.released.drain(..).try_for_each(|name| self.shelf.files.remove(&name.to_string()))?;
         }
         if self.is_spill_waiting || self.spilled_tail_bytes >= self.shelf.sizes.journal {
@@ -144,8 +152,23 @@ impl Logs {
         Ok(())
     }
 
-    pub fn vouch(&mut self) -> Result<()> {
+    /// The work for a turn that has no other. The journal keeps its space for the sake of quick syncs,
+    /// unless space is low or a backlog has just been drained.
+    pub fn rest(&mut self, is_low: bool) -> Result<()> {
+        let is_drained = self.had_backlog && self.durable.values().all(|stream| stream.live.is_empty());
+        if (is_low || is_drained) && !self.is_checkpoint_waiting {
+            self.had_backlog = false;
+            let needed = self.index_bytes + tail_bytes(&self.durable);
+            if self.journal.bytes() > (2 * needed + 16 * self.shelf.sizes.block) as u64 && had_space(self.checkpoint())?
+            {
+                self.journal.trim(&self.shelf.files, 0)?;
+            }
+        }
         self.journal.vouch(&self.shelf.files)
+    }
+
+    pub fn renew_spare_journal(&mut self) -> Result<()> {
+        self.journal.renew_spare(&self.shelf.files)
     }
 
     /// Follows the last commit. Spilled messages die with the daemon, so their space is given back.
@@ -174,8 +197,10 @@ impl Logs {
             self.durable.values_mut().try_for_each(|stream| stream.flush(&mut self.shelf))?;
         }
         self.sync_segments()?;
-        self.journal.restart(&self.shelf.files, &self.snapshot())?;
-        self.journal.trim_spare(&self.shelf.files, (max_bytes + max_bytes / 4) as u64)
+        let snapshot = self.snapshot();
+        self.journal.restart(&self.shelf.files, &snapshot)?;
+        self.index_bytes = snapshot.iter().map(Vec::len).sum::<usize>() - tail_bytes(&self.durable);
+        self.journal.trim(&self.shelf.files, (max_bytes + max_bytes / 4) as u64)
     }
 
     fn sync_segments(&mut self) -> Result<()> {

@@ -30,6 +30,8 @@ mod segment;
 mod simulated;
 mod status;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod turn;
 

@@ -60,7 +60,8 @@ pub fn recover(
         files.sync(name)?;
     }
 
-    let present = BTreeSet::from_iter(files.list()?.iter().filter_map(|name| SegmentName::parse(name)));
+    let names = files.list()?;
+    let present = BTreeSet::from_iter(names.iter().filter_map(|name| SegmentName::parse(name)));
     if is_header_lost || !scan.damage.is_empty() {
         adopt_segments(&mut journalled, &present);
     }
@@ -97,11 +98,8 @@ pub fn recover(
         }
     }
     leftovers.iter().try_for_each(|(name, len)| files.truncate(name, *len))?;
-    if bytes.is_none() {
-        Journal::create_file(files, name)?;
-    } else if scan.damage.iter().any(|damage| damage.offset == 0) {
-        FileHeader { tag: scan.tag, committed: 0 }.write(files, name)?;
-        files.sync(name)?;
+    for name in journal::NAMES.into_iter().filter(|name| !names.iter().any(|present| present == name)) {
+        files.create(name)?;
     }
     let marks = seen::take(files)?;
     for summary in &mut recovered {
@@ -110,7 +108,10 @@ pub fn recover(
 
     let shelf = Shelf { files: files.clone(), sizes, next_segment: last_id + 1, has_new_names: salvage.found_damage };
     let mut logs = Logs::new(shelf, Journal::resume(files, current, scan.tag)?, streams, released);
-    logs.commit(true)?;
+    // A bad header stays until the new snapshot is safe, so that an interrupted salvage is not forgotten.
+    if logs.commit(true)? && is_header_lost {
+        logs.renew_spare_journal()?;
+    }
     logs.tidy()?;
     Ok((logs, recovered))
 }
@@ -128,7 +129,6 @@ fn choose_journal(files: &Files, salvage: &mut Salvage) -> Result<(usize, bool)>
     let is_header_lost = damage.iter().any(Option::is_some);
     if let Some(damage) = damage[1 - current].take() {
         salvage.admit(files, journal::NAMES[1 - current], &[damage])?;
-        Journal::create_file(files, journal::NAMES[1 - current])?;
     }
     Ok((current, is_header_lost))
 }

@@ -38,6 +38,8 @@ pub struct Store {
     taken_bytes: usize,
     /// The part of `pending_bytes` that stands for tails that wait for space.
     waiting_bytes: usize,
+    /// Whether `pending_bytes` has been high since it was last zero.
+    was_pending_high: bool,
 }
 
 impl Store {
@@ -55,7 +57,6 @@ impl Store {
         let client =
             |(index, peer): (usize, &Peer)| Client::new(index, peer.lane.clone(), status.clone(), bell.clone());
         let clients = peers.iter().enumerate().map(client).collect();
-        let (marks, has_new_marks, is_catalog_waiting, taken_bytes, waiting_bytes) = Default::default();
         let store = Store {
             logs,
             catalog,
@@ -64,11 +65,12 @@ impl Store {
             bell,
             on_failure,
             reserve_bytes,
-            marks,
-            has_new_marks,
-            is_catalog_waiting,
-            taken_bytes,
-            waiting_bytes,
+            marks: seen::Marks::new(),
+            has_new_marks: false,
+            is_catalog_waiting: false,
+            taken_bytes: 0,
+            waiting_bytes: 0,
+            was_pending_high: false,
         };
         (store, clients)
     }
@@ -114,7 +116,7 @@ impl Store {
                 had_space(seen::save(self.logs.files(), &self.marks))?;
             }
             if !worked {
-                self.logs.vouch()?;
+                self.logs.rest(self.status.is_low())?;
             }
             worked |= self.report_space()?;
         }
@@ -201,7 +203,9 @@ impl Store {
         let counted = std::mem::take(&mut self.taken_bytes) + std::mem::replace(&mut self.waiting_bytes, waiting_bytes);
         if counted != waiting_bytes {
             let before = self.status.pending_bytes.fetch_add(waiting_bytes.wrapping_sub(counted), Relaxed);
-            if before > HIGH_PENDING_BYTES && waiting_bytes < counted {
+            self.was_pending_high |= before > HIGH_PENDING_BYTES;
+            if self.was_pending_high && waiting_bytes < counted {
+                self.was_pending_high = before + waiting_bytes > counted;
                 self.wake_all();
             }
         }
