@@ -4,6 +4,7 @@ use crate::client::{Returned, Tag};
 use crate::reports::Blockage;
 use crate::shm::frame::MAX_NAME_BYTES;
 use rkyv::{Archive, Deserialize, Serialize};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::{fmt, io};
 
@@ -38,6 +39,24 @@ pub enum Error {
     #[error("the daemon stopped, or closed this connection: check its log, then connect again")]
     Disconnected,
 
+    /// With [`ConnectOptions::reconnect`](crate::ConnectOptions::reconnect): the daemon went away
+    /// before it confirmed these messages. This comes once, and the publisher then goes on.
+    #[error(
+        "the daemon stopped before it confirmed messages {} to {}, which may be lost: publish them again",
+        sequences.start, sequences.end - 1
+    )]
+    Unconfirmed { sequences: Range<u64> },
+
+    /// The connection is back and works, but without some of what it had declared. This comes once.
+    #[error(
+        "reconnected, but {} of this connection's declarations could not be made again. The first: {}",
+        refusals.len(), refusals.first().map(Refusal::to_string).unwrap_or_default()
+    )]
+    NotRestored { refusals: Vec<Refusal> },
+
+    #[error("this handle was inherited through `fork`, and is the parent's: open a new connection in the child")]
+    Forked,
+
     /// The daemon, or the client on its behalf, turned the request down. Nothing was changed.
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -55,6 +74,7 @@ pub enum Error {
     #[error("timed out because {}", describe_blockages(queues))]
     Blocked { queues: Vec<Blockage> },
 
+    /// The connection stays open, and what was asked may still take effect.
     #[error("timed out waiting for the daemon: check that it is not stopped or starved of CPU")]
     TimedOut,
 
@@ -69,6 +89,12 @@ pub enum Error {
 
     #[error("tag {0} is settled already, or is another consumer's: settle each message once, where it was received")]
     UnknownTag(Tag),
+
+    #[error(
+        "tag {0} is from before the daemon restarted, and settles nothing now: drop it, as its message is \
+         delivered again if it was stored"
+    )]
+    StaleTag(Tag),
 
     #[error("no reply came within {0:?}: check that the request's queue has a consumer that replies, or wait longer")]
     NoReply(std::time::Duration),

@@ -1,6 +1,7 @@
 //! Connecting, and the calls that change or describe the topology.
 
-use super::session::{Session, unexpected};
+use super::dialer::Dialer;
+use super::session::unexpected;
 use super::{Consumer, Publisher, Route};
 use crate::control::{Reply, Request};
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
@@ -10,6 +11,11 @@ use crate::shm::backoff::WaitStrategy;
 use crate::table::Table;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// Far longer than a daemon takes that is merely busy.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How to reach the daemon.
 #[derive(Clone, Debug)]
@@ -18,12 +24,21 @@ pub struct ConnectOptions {
     pub(super) vhost: String,
     pub(super) name: String,
     pub(super) wait: WaitStrategy,
+    pub(super) timeout: Duration,
+    pub(super) reconnect: Option<Duration>,
 }
 
 impl Default for ConnectOptions {
     fn default() -> Self {
         let program = std::env::current_exe().ok().and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
-        ConnectOptions { socket: None, vhost: "/".into(), name: program.unwrap_or_default(), wait: Default::default() }
+        ConnectOptions {
+            socket: None,
+            vhost: "/".into(),
+            name: program.unwrap_or_default(),
+            wait: Default::default(),
+            timeout: DEFAULT_TIMEOUT,
+            reconnect: None,
+        }
     }
 }
 
@@ -48,9 +63,25 @@ impl ConnectOptions {
         ConnectOptions { wait, ..self }
     }
 
+    /// How long a call waits for the daemon's answer before it fails with
+    /// [`Error::TimedOut`](crate::Error::TimedOut). A minute by default; `Duration::MAX` waits for
+    /// ever. An import gets four seconds more for each MiB.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        ConnectOptions { timeout, ..self }
+    }
+
+    /// If the daemon goes away, calls wait up to `timeout` for a new one, and the connection then goes on
+    /// with its publishers, routes and consumers. What it had declared and not deleted is declared again.
+    ///
+    /// A publisher is told what may be lost by [`Error::Unconfirmed`](crate::Error::Unconfirmed).
+    /// The first connection is not waited for.
+    pub fn reconnect(self, timeout: Duration) -> Self {
+        ConnectOptions { reconnect: Some(timeout), ..self }
+    }
+
     /// Connects.
     pub fn open(&self) -> Result<Connection> {
-        Ok(Connection { session: Arc::new(Session::open(self)?) })
+        Ok(Connection { dialer: Arc::new(Dialer::open(self)?) })
     }
 }
 
@@ -61,13 +92,13 @@ impl ConnectOptions {
 /// a change holds for all that anyone publishes after the call returns.
 #[derive(Clone)]
 pub struct Connection {
-    pub(super) session: Arc<Session>,
+    pub(super) dialer: Arc<Dialer>,
 }
 
 /// Makes a call and unpacks the one kind of reply that it has.
 macro_rules! call {
     ($connection:expr, $request:expr => $variant:ident) => {
-        match $connection.session.call(&$request)? {
+        match $connection.dialer.call(&$request)? {
             Reply::$variant(value) => Ok(value),
             other => Err(unexpected(&other)),
         }
@@ -87,17 +118,17 @@ impl Connection {
 
     /// The largest body that this daemon takes.
     pub fn max_message_bytes(&self) -> usize {
-        self.session.max_message_bytes
+        self.dialer.max_message_bytes.load(Relaxed)
     }
 
     /// The largest definitions file that this daemon takes.
     pub fn max_request_bytes(&self) -> usize {
-        self.session.max_request_bytes
+        self.dialer.max_request_bytes.load(Relaxed)
     }
 
     /// Opens a publisher, with a ring of its own. Use one for each thread.
     pub fn publisher(&self) -> Result<Publisher> {
-        Publisher::open(self.session.clone())
+        Publisher::open(&self.dialer)
     }
 
     /// Starts to consume a queue. Several consumers of one queue take turns.
@@ -108,9 +139,7 @@ impl Connection {
     /// Registers an exchange and a routing key, so that messages carry a small number in their
     /// place and the router matches them once. The route follows changes to the bindings.
     pub fn prepare(&self, exchange: &str, routing_key: &str) -> Result<Route> {
-        let dropped = std::mem::take(&mut *self.session.dropped_routes());
-        let request = Request::PrepareRoute { exchange: exchange.into(), key: routing_key.into(), dropped };
-        Ok(Route::new(call!(self, request => Route)?, &self.session))
+        Route::prepare(&self.dialer, exchange, routing_key)
     }
 
     /// Creates an exchange, or checks that it exists with these settings.
@@ -122,6 +151,13 @@ impl Connection {
     /// Creates a queue, or checks that it exists with these settings. Takes a name or a [`Queue`].
     pub fn declare_queue(&self, queue: impl Into<Queue>) -> Result<DeclaredQueue> {
         call!(self, Request::DeclareQueue(queue.into()) => Declared)
+    }
+
+    /// What a queue is called now that [`Connection::declare_queue`] gave this name. That changes only
+    /// if the daemon chose the name, and the connection has reconnected since.
+    pub fn present_queue_name(&self, declared_name: &str) -> String {
+        let present = self.dialer.declared(|declared| declared.present_name(declared_name));
+        present.flatten().unwrap_or_else(|| declared_name.into())
     }
 
     /// Adds a binding, unless it exists. Takes `(exchange, queue, key)` or a [`Binding`].
@@ -172,7 +208,7 @@ impl Connection {
     /// Adds what a RabbitMQ definitions file declares: all of it or, on an error, none. Entries that
     /// name no virtual host go to `vhost`. With `strict`, a warning is an error.
     pub fn import(&self, json: String, vhost: &str, strict: bool) -> Result<ImportReport> {
-        self.session.check_request_size(json.len())?;
+        self.dialer.session()?.check_request_size(json.len())?;
         call!(self, Request::Import { json, vhost: vhost.into(), strict } => Imported)
     }
 
@@ -218,7 +254,7 @@ impl Connection {
     }
 
     fn command(&self, request: Request) -> Result<()> {
-        self.session.call(&request).map(drop)
+        self.dialer.call(&request).map(drop)
     }
 }
 

@@ -18,7 +18,7 @@ use std::time::Duration;
 impl Connection {
     /// Like [`Connection::consume`], with a prefetch, a priority, or as the only consumer.
     pub fn consume_with(&self, queue: &str, options: ConsumeOptions) -> Result<Consumer> {
-        Ok(Consumer { feed: Feed::open(self.session.clone(), queue, options, Mode::InOrder)? })
+        Ok(Consumer { feed: Feed::open(&self.dialer, queue, options, Mode::InOrder)? })
     }
 }
 
@@ -36,7 +36,7 @@ pub struct Consumer {
 impl Consumer {
     /// The name of the queue.
     pub fn queue(&self) -> &str {
-        &self.feed.queue
+        self.feed.queue()
     }
 
     /// The next message, if there is one. If all that it finds is superseded, it waits up to

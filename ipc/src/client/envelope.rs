@@ -1,42 +1,8 @@
 //! Where a message goes, and what travels with its body.
 
-use super::session::Session;
+use super::Route;
 use crate::properties::Properties;
 use crate::shm::frame::flag;
-use std::sync::Arc;
-
-/// An exchange and routing key that the daemon knows by number: see
-/// [`Connection::prepare`](crate::Connection::prepare). Any publisher of that connection can use it.
-#[derive(Clone)]
-pub struct Route {
-    pub(super) id: u32,
-    pub(super) session: Arc<Session>,
-    _registration: Arc<Registration>,
-}
-
-impl Route {
-    pub(super) fn new(id: u32, session: &Arc<Session>) -> Route {
-        Route { id, session: session.clone(), _registration: Arc::new(Registration { id, session: session.clone() }) }
-    }
-}
-
-/// Gives a route's id back once no clone of the route is left.
-struct Registration {
-    id: u32,
-    session: Arc<Session>,
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.session.dropped_routes().push(self.id);
-    }
-}
-
-impl std::fmt::Debug for Route {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_tuple("Route").field(&self.id).finish()
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Address<'a> {

@@ -6,7 +6,7 @@ use super::tags::Tag;
 use super::{Connection, Delivery};
 use crate::consume_options::ConsumeOptions;
 use crate::control::Mode;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::shm::frame::Header;
 use crate::shm::verdicts::Outcome;
 use std::ops::Deref;
@@ -15,12 +15,12 @@ use std::time::Duration;
 impl Connection {
     /// Starts to consume a queue, settling each message by itself. The prefetch is 256 by default.
     pub fn consume_explicit(&self, queue: &str, options: ConsumeOptions) -> Result<ExplicitConsumer> {
-        Ok(ExplicitConsumer { feed: Feed::open(self.session.clone(), queue, options, Mode::Explicit)? })
+        Ok(ExplicitConsumer { feed: Feed::open(&self.dialer, queue, options, Mode::Explicit)? })
     }
 
     /// Opens a queue, to ask it for one message at a time.
     pub fn getter(&self, queue: &str) -> Result<Getter> {
-        let feed = Feed::open(self.session.clone(), queue, ConsumeOptions::default(), Mode::Getter)?;
+        let feed = Feed::open(&self.dialer, queue, ConsumeOptions::default(), Mode::Getter)?;
         Ok(Getter { feed, ready: 0 })
     }
 
@@ -39,7 +39,8 @@ impl Connection {
 macro_rules! settling {
     () => {
         /// Acknowledges a message, which leaves the queue. Like the other calls that take a tag,
-        /// it fails with [`Error::UnknownTag`] unless this received the message and has not settled it.
+        /// it fails with [`Error::UnknownTag`](crate::Error::UnknownTag) unless this received the message
+        /// and has not settled it, and with another error if the daemon that gave the message has gone.
         #[inline]
         pub fn ack(&mut self, tag: Tag) -> Result<()> {
             self.settle(tag, Outcome::Ack)
@@ -58,13 +59,13 @@ macro_rules! settling {
         /// Acknowledges, requeues or rejects a message.
         #[inline]
         pub fn settle(&mut self, tag: Tag, outcome: Outcome) -> Result<()> {
-            self.feed.inbox.judge(tag, false, outcome).then_some(()).ok_or_else(|| Error::UnknownTag(tag))
+            self.feed.judge(tag, false, outcome)
         }
 
         /// Does so to a message and to every earlier one that is unsettled.
         #[inline]
         pub fn settle_through(&mut self, tag: Tag, outcome: Outcome) -> Result<()> {
-            self.feed.inbox.judge(tag, true, outcome).then_some(()).ok_or_else(|| Error::UnknownTag(tag))
+            self.feed.judge(tag, true, outcome)
         }
 
         /// How many messages it has received and not settled.
@@ -79,7 +80,7 @@ macro_rules! settling {
 
         /// The name of the queue.
         pub fn queue(&self) -> &str {
-            &self.feed.queue
+            self.feed.queue()
         }
     };
 }

@@ -4,7 +4,7 @@
 //! that can write the ring, and it leaves a frame alone until the frame is released, in the pool too,
 //! and also once the queue is deleted. It may supersede a frame, but that changes only the mark, which
 //! no slice covers. Releasing takes `&mut Inbox`, and a [`Message`] borrows the inbox,
-//! so no slice outlives its frame.
+//! so no slice outlives its frame. A slice that is held across `fork` reads as zeroes in the child.
 
 #![allow(unsafe_code)]
 
@@ -15,14 +15,18 @@ use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, PooledRun, kind};
 use crate::shm::memory::{Access, Region, SignalsPage};
 use crate::shm::ring::{Corrupt, Reader, Writer};
-use crate::shm::signals::{Fence, Signals};
+use crate::shm::signals::{Fence, Signals, notice};
 use crate::shm::verdicts::{Outcome, Verdict, Verdicts};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Maps the next ring of a reply.
-fn map(descriptors: &mut impl Iterator<Item = OwnedFd>, access: Access) -> Result<(Region, SignalsPage)> {
+fn map(
+    session: &Session,
+    descriptors: &mut impl Iterator<Item = OwnedFd>,
+    access: Access,
+) -> Result<(Region, SignalsPage)> {
     let (Some(frames), Some(signals)) = (descriptors.next(), descriptors.next()) else {
         return Err(Error::Protocol("a ring's descriptors are missing".into()));
     };
@@ -32,12 +36,18 @@ fn map(descriptors: &mut impl Iterator<Item = OwnedFd>, access: Access) -> Resul
     if frames.size() < HEADER_BYTES {
         return Err(Error::Protocol("a ring is too small".into()));
     }
-    Ok((frames, SignalsPage::open(signals)?))
+    let signals = SignalsPage::open(signals)?;
+    session.watch.add(&signals)?;
+    Ok((frames, signals))
 }
 
 /// Maps the ingress ring of a reply.
-pub fn open_writer(descriptors: &mut impl Iterator<Item = OwnedFd>, lap_bytes: usize) -> Result<Writer> {
-    let (frames, signals) = map(descriptors, Access::ReadWrite)?;
+pub fn open_writer(
+    session: &Session,
+    descriptors: &mut impl Iterator<Item = OwnedFd>,
+    lap_bytes: usize,
+) -> Result<Writer> {
+    let (frames, signals) = map(session, descriptors, Access::ReadWrite)?;
     frames.prefault(lap_bytes);
     Ok(Writer::new(frames, signals, lap_bytes))
 }
@@ -81,7 +91,7 @@ impl Inbox {
         descriptors: &mut impl Iterator<Item = OwnedFd>,
         prefault_bytes: usize,
     ) -> Result<Inbox> {
-        let (frames, signals) = map(descriptors, Access::ReadOnly)?;
+        let (frames, signals) = map(&session, descriptors, Access::ReadOnly)?;
         frames.prefault(prefault_bytes);
         Ok(Inbox {
             reader: Reader::new(frames, signals),
@@ -102,6 +112,16 @@ impl Inbox {
     #[inline(always)]
     pub fn signals(&self) -> &Signals {
         self.reader.signals()
+    }
+
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.signals().notices() & notice::CLOSED != 0
+    }
+
+    /// Takes the place of the ring of a session that is over.
+    pub fn succeed(&mut self, old: &Inbox) {
+        self.missed.total = old.missed.total;
     }
 
     pub fn position(&self) -> u64 {
@@ -127,6 +147,10 @@ impl Inbox {
     #[inline(always)]
     pub fn issue_tag(&mut self) -> Tag {
         self.tags.issue()
+    }
+
+    pub fn has_issued(&self, tag: Tag) -> bool {
+        self.tags.has_issued(tag)
     }
 
     pub fn open_tags(&self) -> usize {
@@ -198,6 +222,10 @@ impl Inbox {
                 Some(header) if !is_wanted(header.kind()) => self.obey(header)?,
                 found => return Ok(found),
             }
+        }
+        // A forked child finds its ring empty, but not the run that its parent was in the middle of.
+        if self.is_closed() {
+            self.session.watch.socket()?;
         }
         Ok(Some(self.pooled.header))
     }

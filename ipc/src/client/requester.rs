@@ -101,13 +101,17 @@ impl Requester {
 
     /// The name of the queue that replies come to.
     pub fn reply_queue(&self) -> &str {
-        &self.replies.queue
+        self.replies.queue()
     }
 
     /// Also gives the time at which it began.
     fn send_within(&mut self, to: Envelope<'_>, body: &[u8], timeout: Duration) -> Result<(Pending, Instant)> {
         let began = Instant::now();
         self.collect_returned()?;
+        // A new daemon gives the queue of replies a new name.
+        if self.replies.inbox.session.watch.is_closed() {
+            self.replies.reopen_within(timeout)?;
+        }
         let sequence = self.publisher.published() + 1;
         let correlation_id = sequence.wrapping_add(self.id_offset);
         let own = match to.properties {
@@ -116,7 +120,7 @@ impl Requester {
                 plain.encode_into(&mut self.own_properties).map(|()| &self.own_properties)?
             }
         };
-        let reply_to = Some(self.replies.queue.as_bytes());
+        let reply_to = Some(self.replies.queue().as_bytes());
         properties::correlate(own, Some(&spell(correlation_id)), reply_to, &mut self.properties)?;
         self.publisher.set_timeout(timeout);
         self.publisher.publish(to.encoded_properties(&self.properties).mandatory(), body)?;

@@ -13,6 +13,8 @@ pub struct Returns {
     pub inbox: Inbox,
     /// How many have been taken out of the ring.
     pub collected: u64,
+    /// How many messages were published before the first that this ring knows of.
+    earlier: u64,
     /// What waits to be taken, and its size.
     unread: VecDeque<Returned>,
     unread_bytes: usize,
@@ -31,11 +33,17 @@ impl Returns {
         Returns {
             inbox,
             collected: 0,
+            earlier: 0,
             unread: VecDeque::new(),
             unread_bytes: 0,
             rejected: VecDeque::new(),
             collects_rejections: false,
         }
+    }
+
+    /// Goes on with the ring of a new session.
+    pub fn move_to(&mut self, inbox: Inbox, earlier: u64) {
+        (self.inbox, self.collected, self.earlier) = (inbox, 0, earlier);
     }
 
     pub fn set_collect_rejections(&mut self, collect: bool) {
@@ -49,7 +57,8 @@ impl Returns {
         while let Some(header) = self.inbox.settle_and_peek()? {
             self.inbox.advance(1, header.stride());
             self.collected += 1;
-            let returned: Returned = control::decode(self.inbox.message(header).body())?;
+            let mut returned: Returned = control::decode(self.inbox.message(header).body())?;
+            returned.sequence += self.earlier;
             if matches!(returned.reason, Refusal::NoSuchExchange(_) | Refusal::InternalExchange(_)) {
                 distrust(&returned.exchange);
             }

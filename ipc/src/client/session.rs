@@ -1,50 +1,75 @@
-//! The socket and doorbells that a connection shares with its publishers, consumers and routes.
+//! One socket to one daemon, with its doorbells. A connection that reconnects has several in turn.
 
-use super::ConnectOptions;
+use super::channel::{Channel, Incoming};
+use super::wait::Deadline;
+use super::watch::Watch;
+use super::{ConnectOptions, lock};
 use crate::control::{self, Hello, Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::shm::backoff::WaitStrategy;
+use crate::shm::fork::Socket;
+use crate::shm::frame::MAX_ROUTE_ID;
 use crate::shm::memory::Region;
 use crate::shm::signals::Fence;
 use foldhash::HashMap;
 use rkyv::util::AlignedVec;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::SocketAddrUnix;
 use std::collections::hash_map::Entry;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-/// Something else may be listening on the socket, and never answer.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+/// The longest wait for a reply that the caller can do without.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
+/// A call gets a second more for each this many bytes of its request. Imports run many times as fast.
+const REQUEST_BYTES_PER_SECOND: usize = 256 << 10;
 
 pub struct Session {
-    socket: UnixStream,
-    /// Held from a request to its reply. Set once the two may be out of step.
-    broken: Mutex<bool>,
+    pub watch: Watch,
+    desk: Mutex<Desk>,
+    channel_is_back: Condvar,
+    timeout: Duration,
     /// An eventfd for each router.
     doorbells: Vec<OwnedFd>,
     /// The pool of each router that a consumer has been opened on.
     pools: Mutex<HashMap<u32, Arc<Region>>>,
     /// Routes to give back with the next one that is prepared.
     dropped_routes: Mutex<Vec<u32>>,
+    /// Tells this session's route ids from all others': it is unique, rises, and leaves their bits free.
+    pub stamp: u64,
     pub max_request_bytes: usize,
     pub max_message_bytes: usize,
     pub fence: Fence,
     pub wait: WaitStrategy,
 }
 
+/// Where callers take turns. Unlike a lock, it can be waited for with a timeout.
+struct Desk {
+    /// Out from a request to its reply.
+    channel: Option<Channel>,
+    /// Requests whose replies nobody waits for. They go when the channel comes back.
+    posted: Vec<AlignedVec>,
+    waiting: usize,
+}
+
 impl Session {
     pub fn open(options: &ConnectOptions) -> Result<Session> {
+        static NEXT_STAMP: AtomicU64 = AtomicU64::new(0);
         let path = options.socket.clone().unwrap_or_else(control::default_socket);
         let mut session = Session {
-            socket: greet(&path)?,
-            broken: Mutex::default(),
+            watch: Watch::new(greet(&path, options.timeout)?),
+            desk: Mutex::new(Desk { channel: Some(Channel::default()), posted: Vec::new(), waiting: 0 }),
+            channel_is_back: Condvar::new(),
+            timeout: options.timeout,
             doorbells: Vec::new(),
             pools: Mutex::default(),
             dropped_routes: Mutex::default(),
+            stamp: NEXT_STAMP.fetch_add(u64::from(MAX_ROUTE_ID) + 1, Relaxed),
             max_request_bytes: u32::MAX as usize,
             max_message_bytes: 0,
             fence: Fence::available(),
@@ -72,45 +97,107 @@ impl Session {
     pub fn call_for_descriptors(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {
         let request = control::encode(request)?;
         self.check_request_size(request.len())?;
-        let mut descriptors = Vec::new();
-        let (reply, complete) = {
-            // The socket stays open even so: its closing tells the daemon that no ring is being read.
-            let mut broken = lock(&self.broken);
-            let exchanged = (!*broken).then(|| self.exchange(&request, &mut descriptors).ok()).flatten();
-            *broken = exchanged.is_none();
-            exchanged.ok_or(Error::Disconnected)?
-        };
-        match control::decode(&reply)? {
-            Reply::Refused(refusal) => Err(refusal.into()),
-            reply if complete => Ok((reply, descriptors)),
-            reply => {
-                self.abandon(&reply);
-                Err(io::Error::other("this process may open no more files: raise `ulimit -n`").into())
-            }
+        let allowance = Duration::from_secs((request.len() / REQUEST_BYTES_PER_SECOND) as u64);
+        self.exchange(&mut Some(request), self.timeout.saturating_add(allowance))
+    }
+
+    /// A call whose answer is not worth a long wait.
+    pub fn call_briefly(&self, request: &Request) -> Result<Reply> {
+        Ok(self.exchange(&mut Some(control::encode(request)?), self.timeout.min(BRIEF_TIMEOUT))?.0)
+    }
+
+    /// Closes a handle. If the daemon is slow to answer, it finds the request when it goes on.
+    pub fn close_handle(&self, request: &Request) {
+        let (Ok(()), Ok(request)) = (self.check_alive(), control::encode(request)) else { return };
+        let mut unsent = Some(request);
+        // Many handles may be dropped in a row, and one timeout is enough.
+        if !lock(&self.desk).channel.as_ref().is_some_and(Channel::is_behind) {
+            let _ = self.exchange(&mut unsent, self.timeout.min(BRIEF_TIMEOUT));
+        }
+        if let Some(request) = unsent {
+            self.post(request);
         }
     }
 
     /// Closes the ring that `reply` opened, so that no messages go to a consumer that does not exist.
     pub fn abandon(&self, reply: &Reply) {
-        let _ = match *reply {
-            Reply::Publisher { id, .. } => self.call(&Request::ClosePublisher(id)),
-            Reply::Consumer { id, .. } => self.call(&Request::CloseConsumer { id, unseen_from: None }),
-            _ => return,
-        };
+        closing_request(reply).inspect(|request| self.close_handle(request));
     }
 
     pub fn check_request_size(&self, bytes: usize) -> Result<(), Limit> {
         Limit::check("the request's size in bytes", bytes, self.max_request_bytes, "--max-request-bytes")
     }
 
-    fn exchange(&self, request: &[u8], descriptors: &mut Vec<OwnedFd>) -> io::Result<(AlignedVec, bool)> {
-        let mut len = (request.len() as u32).to_le_bytes();
-        send_all(&self.socket, &mut [IoSlice::new(&len), IoSlice::new(request)])?;
-        let complete = control::receive_with_descriptors(&self.socket, &mut len, descriptors)?;
-        let mut reply = AlignedVec::new();
-        reply.resize(u32::from_le_bytes(len) as usize, 0);
-        control::receive_with_descriptors(&self.socket, &mut reply, descriptors)?;
-        Ok((reply, complete))
+    /// Takes `request` once it is its turn to be sent.
+    fn exchange(&self, request: &mut Option<AlignedVec>, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
+        self.check_alive()?;
+        let (socket, mut deadline) = (self.watch.socket()?, Deadline::after(timeout));
+        let mut channel = self.take_channel(&mut deadline)?;
+        let outcome = self.converse(&mut channel, socket, request, &mut deadline);
+        let mut desk = lock(&self.desk);
+        desk.channel = Some(channel);
+        self.send_posted(&mut desk);
+        if desk.waiting > 0 {
+            self.channel_is_back.notify_one();
+        }
+        drop(desk);
+        let Ok(incoming) = outcome else {
+            self.watch.close();
+            return Err(Error::Disconnected);
+        };
+        let incoming = incoming.ok_or(Error::TimedOut)?;
+        match control::decode(&incoming.bytes)? {
+            Reply::Refused(refusal) => Err(refusal.into()),
+            reply if incoming.truncated => {
+                self.abandon(&reply);
+                Err(io::Error::other("this process may open no more files: raise `ulimit -n`").into())
+            }
+            reply => Ok((reply, incoming.descriptors)),
+        }
+    }
+
+    fn take_channel(&self, deadline: &mut Deadline) -> Result<Channel> {
+        let (mut desk, remaining) = (lock(&self.desk), deadline.remaining(Instant::now()));
+        desk.waiting += 1;
+        let waited = self.channel_is_back.wait_timeout_while(desk, remaining, |desk| desk.channel.is_none());
+        let (mut desk, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        desk.waiting -= 1;
+        desk.channel.take().ok_or(Error::TimedOut)
+    }
+
+    /// `None` at the deadline.
+    fn converse(
+        &self,
+        channel: &mut Channel,
+        socket: &UnixStream,
+        request: &mut Option<AlignedVec>,
+        deadline: &mut Deadline,
+    ) -> io::Result<Option<Incoming>> {
+        while channel.is_behind() {
+            let Some(late) = channel.receive(socket, deadline)? else { return Ok(None) };
+            // Its caller gave up, so nobody owns what it opened.
+            let Ok(reply) = control::decode(&late.bytes) else { continue };
+            if let Reply::Route(id) = reply {
+                self.dropped_routes().push(id);
+            } else if let Some(Ok(closing)) = closing_request(&reply).as_ref().map(control::encode) {
+                channel.send(socket, closing)?;
+            }
+        }
+        channel.send(socket, request.take().unwrap_or_default())?;
+        channel.receive(socket, deadline)
+    }
+
+    fn post(&self, request: AlignedVec) {
+        let mut desk = lock(&self.desk);
+        desk.posted.push(request);
+        self.send_posted(&mut desk);
+    }
+
+    fn send_posted(&self, desk: &mut Desk) {
+        if let (Some(channel), Ok(socket)) = (&mut desk.channel, self.watch.socket()) {
+            // If the socket has failed, the next call finds out.
+            let _ = desk.posted.drain(..).try_for_each(|request| channel.send(socket, request));
+        }
     }
 
     /// A router's pool, which is mapped once however many consumers use it.
@@ -129,15 +216,19 @@ impl Session {
         }
     }
 
-    /// Fails once the daemon has closed the socket, which it also does by dying.
+    /// Fails once the daemon is known to have gone, and in a forked child.
     pub fn check_alive(&self) -> Result<()> {
-        let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        match rustix::event::poll(&mut socket, Some(&Timespec::default())) {
-            Ok(1..) => Err(Error::Disconnected),
-            _ => Ok(()),
-        }
+        self.watch.socket()?;
+        if self.watch.is_closed() { Err(Error::Disconnected) } else { Ok(()) }
     }
 
+    /// Why one of its rings is marked closed.
+    #[cold]
+    pub fn closed_error(&self) -> Error {
+        self.watch.socket().err().unwrap_or(Error::Disconnected)
+    }
+
+    /// Not for a forked child.
     pub fn dropped_routes(&self) -> MutexGuard<'_, Vec<u32>> {
         lock(&self.dropped_routes)
     }
@@ -147,19 +238,16 @@ pub fn unexpected(reply: &Reply) -> Error {
     Error::Protocol(format!("unexpected reply {reply:?}"))
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn send_all(socket: &UnixStream, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
-    while !parts.is_empty() {
-        let sent = control::send_with_descriptors(socket, parts, &[])?;
-        IoSlice::advance_slices(&mut parts, sent);
+fn closing_request(reply: &Reply) -> Option<Request> {
+    match *reply {
+        Reply::Publisher { id, .. } => Some(Request::ClosePublisher(id)),
+        Reply::Consumer { id, .. } => Some(Request::CloseConsumer { id, unseen_from: None }),
+        _ => None,
     }
-    Ok(())
 }
 
-fn greet(path: &Path) -> Result<UnixStream> {
+/// Connects and compares versions. Something else may be listening on the socket, and never answer.
+fn greet(path: &Path, timeout: Duration) -> Result<Socket> {
     let explain = |cause: io::Error| match cause.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NoDaemon { socket: path.into() },
         ErrorKind::PermissionDenied => Error::Socket {
@@ -174,12 +262,20 @@ fn greet(path: &Path) -> Result<UnixStream> {
         _ => Error::Socket { socket: path.into(), cause },
     };
     control::check_private_directory(path).map_err(explain)?;
-    let socket = UnixStream::connect(path).map_err(explain)?;
-    socket.set_read_timeout(Some(GREETING_TIMEOUT))?;
-    send_all(&socket, &mut [IoSlice::new(&Hello::ours().0)]).map_err(explain)?;
+    let socket = Socket::new()?;
+    let stream = socket.get().ok_or(Error::Forked)?;
+    // To a socket, zero means no timeout. The one for writing also covers connecting.
+    let timeout = Some(timeout.max(Duration::from_micros(1)));
+    stream.set_write_timeout(timeout)?;
+    stream.set_read_timeout(timeout)?;
+    SocketAddrUnix::new(path)
+        .and_then(|address| rustix::io::retry_on_intr(|| rustix::net::connect(stream, &address)))
+        .map_err(|cause| explain(cause.into()))?;
+    // An empty socket takes so few bytes whole.
+    control::send_with_descriptors(stream, &[IoSlice::new(&Hello::ours().0)], &[]).map_err(explain)?;
     let mut theirs = Hello([0; 16]);
-    control::receive_with_descriptors(&socket, &mut theirs.0, &mut Vec::new()).map_err(explain)?;
+    control::receive_with_descriptors(stream, &mut theirs.0, &mut Vec::new()).map_err(explain)?;
     theirs.check()?;
-    socket.set_read_timeout(None)?;
+    stream.set_nonblocking(true)?;
     Ok(socket)
 }

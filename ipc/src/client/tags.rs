@@ -43,6 +43,10 @@ impl OpenTags {
         OpenTags { issuer: ISSUERS.fetch_add(1, Relaxed), last: 0, newest: 0, older: BTreeMap::new() }
     }
 
+    pub fn has_issued(&self, tag: Tag) -> bool {
+        tag.issuer == self.issuer
+    }
+
     pub fn count(&self) -> usize {
         self.older.values().chain([&self.newest]).map(|word| word.count_ones() as usize).sum()
     }

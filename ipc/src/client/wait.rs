@@ -1,23 +1,17 @@
 //! How publishers and consumers block.
 
 use super::session::Session;
-use crate::error::Result;
 use crate::shm::backoff::{Backoff, Snooze};
 use crate::shm::os;
 use crate::shm::signals::{self, Fence, SleepFlag, Sleeper};
 use std::time::{Duration, Instant};
 
-/// How often a waiting client looks whether the daemon is still there.
-const LIVENESS_INTERVAL: Duration = Duration::from_millis(100);
-
 /// Something to wait for.
 pub trait Condition {
-    /// Whether the wait may be over.
+    /// Whether the wait may be over. A ring that is closed must end it.
     fn holds(&self) -> bool;
     /// The flags through which the router ends the wait.
     fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag>;
-    /// Fails if there is no router left to do so.
-    fn check_alive(&self) -> Result<()>;
 }
 
 /// A point in time that is worked out only once a wait has gone on for a while, as reading the
@@ -34,7 +28,16 @@ impl Deadline {
         Deadline { timeout, began: None }
     }
 
-    fn remaining(&mut self, now: Instant) -> Duration {
+    /// Sleeps for `pause`, or what is left of the time. Returns false if none was left.
+    #[cold]
+    pub fn pause(&mut self, pause: Duration) -> bool {
+        let remaining = self.remaining(Instant::now());
+        std::thread::sleep(remaining.min(pause));
+        !remaining.is_zero()
+    }
+
+    /// The clock starts with the first call.
+    pub fn remaining(&mut self, now: Instant) -> Duration {
         self.timeout.saturating_sub(now - *self.began.get_or_insert(now))
     }
 }
@@ -42,32 +45,16 @@ impl Deadline {
 /// One handle's way of waiting.
 pub struct Waiter {
     pub backoff: Backoff,
-    /// In coarse milliseconds.
-    liveness_due: u64,
 }
 
 impl Waiter {
     pub fn new(session: &Session) -> Waiter {
-        Waiter { backoff: Backoff::new(session.wait), liveness_due: 0 }
-    }
-
-    /// Whether it is time to look at the socket again.
-    #[inline]
-    pub fn liveness_is_due(&mut self) -> bool {
-        os::coarse_millis() >= self.liveness_due
-    }
-
-    /// Runs `check`, and if the daemon is alive, puts off the next look.
-    #[cold]
-    pub fn check_liveness(&mut self, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        check()?;
-        self.liveness_due = os::coarse_millis() + LIVENESS_INTERVAL.as_millis() as u64;
-        Ok(())
+        Waiter { backoff: Backoff::new(session.wait) }
     }
 
     /// Returns true when `condition` holds, and false at the deadline.
     #[inline(always)]
-    pub fn wait(&mut self, condition: &impl Condition, deadline: &mut Deadline) -> Result<bool> {
+    pub fn wait(&mut self, condition: &impl Condition, deadline: &mut Deadline) -> bool {
         self.backoff.reset();
         while !condition.holds() {
             let now = match self.backoff.snooze() {
@@ -75,21 +62,18 @@ impl Waiter {
                 Snooze::PollAt(now) => now,
                 Snooze::Sleep => {
                     // Whatever each connection agreed on, the best that this process can do covers it.
-                    signals::sleep(&mut Asleep { condition, deadline }, Fence::available(), LIVENESS_INTERVAL);
+                    signals::sleep(&mut Asleep { condition, deadline }, Fence::available(), Duration::MAX);
                     Instant::now()
                 }
             };
             if condition.holds() {
                 break;
             }
-            if self.liveness_is_due() {
-                self.check_liveness(|| condition.check_alive())?;
-            }
             if deadline.remaining(now).is_zero() {
-                return Ok(false);
+                return false;
             }
         }
-        Ok(true)
+        true
     }
 }
 
@@ -114,8 +98,6 @@ impl<C: Condition> Sleeper for Asleep<'_, C> {
             (1, timeout) => words.by_ref().for_each(|word| os::futex_wait(word, SleepFlag::RAISED, timeout)),
             (_, timeout) => os::futex_wait_any(words, SleepFlag::RAISED, timeout),
         }
-        remaining <= limit
-            || self.condition.flags().any(|flag| !flag.is_raised())
-            || self.condition.check_alive().is_err()
+        self.condition.flags().any(|flag| !flag.is_raised()) || self.deadline.remaining(Instant::now()).is_zero()
     }
 }

@@ -11,5 +11,6 @@ mod wire;
 pub use messages::{Mode, Reply, Request};
 pub use socket_path::{SOCKET_VARIABLE, check_private_directory, default_socket};
 pub use wire::{
-    Hello, MAX_DESCRIPTORS, PROTOCOL_VERSION, decode, encode, receive_with_descriptors, send_with_descriptors,
+    Hello, MAX_DESCRIPTORS, PROTOCOL_VERSION, decode, encode, receive_some, receive_with_descriptors,
+    send_with_descriptors,
 };

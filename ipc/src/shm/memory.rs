@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+use super::fork;
 use super::signals::Signals;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -13,6 +14,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
+use std::sync::{Arc, Weak};
 use std::{io, ptr, slice};
 
 /// What the process that is given a region's descriptor may do with it.
@@ -29,6 +31,16 @@ pub struct Region {
     map: MmapRaw,
     /// The length of the mapping if it is writable, otherwise 0.
     writable_len: usize,
+    /// Whether a forked child gets zeroes in its place, as it does for all that a peer created.
+    withheld: bool,
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.withheld {
+            fork::release(self.map.as_ptr());
+        }
+    }
 }
 
 impl Region {
@@ -55,7 +67,17 @@ impl Region {
             Access::ReadOnly => MmapOptions::new().map_raw_read_only(&fd)?,
             Access::ReadWrite => MmapOptions::new().map_raw(&fd)?,
         };
-        Ok(Region::new(map, access))
+        let mut region = Region::new(map, access);
+        region.withhold(false)?;
+        Ok(region)
+    }
+
+    fn withhold(&mut self, holds_signals: bool) -> io::Result<()> {
+        assert!(!holds_signals || self.size() >= size_of::<Signals>());
+        // SAFETY: This is the whole mapping, `drop` releases it, and its size was just checked.
+        unsafe { fork::withhold(self.map.as_ptr(), self.size(), holds_signals) }?;
+        self.withheld = true;
+        Ok(())
     }
 
     /// Maps a region for reading only, and closes the descriptor.
@@ -67,7 +89,7 @@ impl Region {
     fn new(map: MmapRaw, access: Access) -> Region {
         // A core dump would fill in every page that was never touched.
         let _ = map.advise(Advice::DontDump);
-        Region { writable_len: if access == Access::ReadWrite { map.len() } else { 0 }, map }
+        Region { writable_len: if access == Access::ReadWrite { map.len() } else { 0 }, map, withheld: false }
     }
 
     /// The size in bytes.
@@ -247,23 +269,57 @@ impl<'a> Span<'a> {
 }
 
 /// A ring's [`Signals`], in a region that both sides can write.
-pub struct SignalsPage(Region);
+pub struct SignalsPage {
+    /// The start of the region, which saves the fast paths a load.
+    signals: *const Signals,
+    region: Arc<Region>,
+}
+
+// SAFETY: The pointer stands for a `&Signals` into the region, and both are `Send` and `Sync`.
+unsafe impl Send for SignalsPage {}
+// SAFETY: Likewise.
+unsafe impl Sync for SignalsPage {}
+
+/// Reaches a [`SignalsPage`] without keeping it mapped.
+pub struct WeakSignalsPage(Weak<Region>);
+
+impl WeakSignalsPage {
+    /// Whether the page is still there.
+    pub fn is_mapped(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// The page, if it is still there.
+    pub fn upgrade(&self) -> Option<SignalsPage> {
+        self.0.upgrade().map(SignalsPage::new)
+    }
+}
 
 impl SignalsPage {
+    fn new(region: Arc<Region>) -> SignalsPage {
+        SignalsPage { signals: region.map.as_ptr().cast(), region }
+    }
+
+    /// A handle for another thread.
+    pub fn downgrade(&self) -> WeakSignalsPage {
+        WeakSignalsPage(Arc::downgrade(&self.region))
+    }
+
     /// Creates zeroed signals, and the descriptor for the peer.
     pub fn create() -> io::Result<(SignalsPage, OwnedFd)> {
         let (region, fd) = Region::create("ringway-signals", size_of::<Signals>(), Access::ReadWrite)?;
-        Ok((SignalsPage(region), fd))
+        Ok((SignalsPage::new(Arc::new(region)), fd))
     }
 
     /// Maps the signals that the peer created.
     pub fn open(fd: OwnedFd) -> io::Result<SignalsPage> {
         // SAFETY: This type never calls `bytes_mut`.
-        let region = unsafe { Region::open(fd, Access::ReadWrite) }?;
+        let mut region = unsafe { Region::open(fd, Access::ReadWrite) }?;
         if region.size() < size_of::<Signals>() {
             return Err(io::Error::other("the signals region is too small"));
         }
-        Ok(SignalsPage(region))
+        region.withhold(true)?;
+        Ok(SignalsPage::new(Arc::new(region)))
     }
 }
 
@@ -272,9 +328,9 @@ impl Deref for SignalsPage {
 
     #[inline(always)]
     fn deref(&self) -> &Signals {
-        // SAFETY: The mapping is page-aligned, writable and large enough. `Signals` is made of
+        // SAFETY: `self` keeps the mapping, which is page-aligned, writable and large enough. `Signals` is made of
         // atomics alone, so any bytes are valid and concurrent writes are allowed.
-        unsafe { &*self.0.map.as_ptr().cast() }
+        unsafe { &*self.signals }
     }
 }
 

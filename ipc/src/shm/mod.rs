@@ -3,6 +3,7 @@
 //! Applications have no need of it, and it changes with the protocol version.
 
 pub mod backoff;
+pub mod fork;
 pub mod frame;
 pub mod memory;
 pub mod os;

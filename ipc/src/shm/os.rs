@@ -1,8 +1,10 @@
-//! Atomics, futexes and barriers. The loom tests swap this module for a model of it.
+//! Atomics, futexes, barriers and threads. The loom tests swap this module for a model of it.
 
 use rustix::thread::{self, MembarrierCommand, futex};
 use rustix::time::{ClockId, Timespec, clock_gettime};
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -19,10 +21,26 @@ pub fn heavy_barrier() -> bool {
     thread::membarrier(MembarrierCommand::GlobalExpedited).is_ok()
 }
 
+/// How registering for barriers went. No lock guards it, as a forked child could inherit that held.
+static REGISTRATION: AtomicU8 = AtomicU8::new(UNTRIED);
+const UNTRIED: u8 = 2;
+
 /// Subjects this process to others' [`heavy_barrier`]. Returns whether the kernel allows it.
 pub fn register_for_barriers() -> bool {
-    static REGISTERED: OnceLock<bool> = OnceLock::new();
-    *REGISTERED.get_or_init(|| thread::membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok())
+    // ORDERING(registered): pairs with the Release store below.
+    match REGISTRATION.load(Acquire) {
+        UNTRIED => {
+            let registered = thread::membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
+            REGISTRATION.store(registered.into(), Release);
+            registered
+        }
+        registered => registered != 0,
+    }
+}
+
+/// For a forked child: Linux does not promise that it inherits the registration.
+pub(super) fn forget_barrier_registration() {
+    REGISTRATION.store(UNTRIED, Release);
 }
 
 /// Sleeps while `word` holds `expected`, for at most `timeout`. May return early.
@@ -53,9 +71,17 @@ pub fn futex_wake(word: &AtomicU32) {
     let _ = futex::wake(word, futex::Flags::empty(), 1);
 }
 
-/// A clock that ticks every few milliseconds and takes a fifth of the time of `Instant::now`.
-#[inline]
-pub fn coarse_millis() -> u64 {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
-    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+/// Starts a thread that takes no signals, so that they go on reaching the program's own threads.
+#[allow(unsafe_code)]
+pub fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let [mut all, mut before] = [std::mem::MaybeUninit::<libc::sigset_t>::zeroed(); 2];
+    // SAFETY: Both sets are valid to read and write. A new thread starts with its creator's mask.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(run);
+    // SAFETY: The call above filled in `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    spawned
 }

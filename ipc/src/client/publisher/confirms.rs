@@ -4,10 +4,9 @@ use super::Publisher;
 use super::progress::{self, Progress};
 use crate::client::message::Returned;
 use crate::client::wait::Deadline;
-use crate::error::Result;
-
-#[cfg(doc)]
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::shm::signals::notice;
+use std::ops::Range;
 
 impl Publisher {
     /// How many messages have been published, which is also the last one's sequence number.
@@ -16,8 +15,26 @@ impl Publisher {
     }
 
     /// How many of them are confirmed: in every queue that they are routed to, unroutable, or sent back.
+    /// Those that [`Error::Unconfirmed`] has reported count too. To poll, use [`Publisher::poll_confirms`].
     pub fn confirmed(&self) -> u64 {
-        progress::confirmed(&self.writer)
+        self.written_off.max(self.earlier + progress::confirmed(&self.writer))
+    }
+
+    /// The sequence numbers of the messages whose fate is not yet known. After
+    /// [`Error::Disconnected`], these are the ones to publish again.
+    pub fn unconfirmed(&self) -> Range<u64> {
+        let confirmed = self.confirmed();
+        // A rejection that has not come may be of any message since all had last come.
+        let known = if self.has_all_returns() { confirmed } else { self.accounted.max(self.written_off) };
+        known + 1..self.published + 1
+    }
+
+    /// Like [`Publisher::confirmed`], but fails if a message was rejected or the daemon has gone.
+    pub fn poll_confirms(&mut self) -> Result<u64> {
+        let noticed = self.read_notices();
+        self.returns.check_rejected()?;
+        self.go_on_after(noticed)?;
+        Ok(self.accounted.max(self.written_off))
     }
 
     /// Waits until all that was published is confirmed. If the daemon could not accept a message,
@@ -36,11 +53,11 @@ impl Publisher {
         loop {
             let progress = Progress::of(self);
             let noticed = self.read_notices();
-            if progress.confirmed >= sequence && self.returns.collected >= progress::returned(&self.writer) {
+            if self.accounted.max(self.written_off) >= sequence {
                 return self.returns.check_rejected();
             }
-            noticed?;
-            self.wait_for(progress, &mut deadline)?;
+            let waited = noticed.and_then(|()| self.wait_for(progress, &mut deadline));
+            self.go_on_after(waited)?;
         }
     }
 
@@ -56,7 +73,25 @@ impl Publisher {
     #[inline]
     pub fn take_returned(&mut self) -> Result<Option<Returned>> {
         self.collect_returns()?;
-        Ok(self.returns.take())
+        let returned = self.returns.take();
+        if returned.is_none() && self.writer.signals().notices() & notice::CLOSED != 0 {
+            let noticed = self.read_notices();
+            return self.returns.take().map_or_else(|| self.go_on_after(noticed).map(|()| None), |late| Ok(Some(late)));
+        }
+        Ok(returned)
+    }
+
+    /// A publisher that reconnects needs no new ring until it has something to publish.
+    fn go_on_after(&mut self, outcome: Result<()>) -> Result<()> {
+        match outcome {
+            Err(Error::Disconnected) if self.dialer.reconnects() => self.write_off(),
+            outcome => outcome,
+        }
+    }
+
+    /// Read after the confirms, it covers them: the router counts a return before it confirms the message.
+    pub(super) fn has_all_returns(&self) -> bool {
+        self.returns.collected >= progress::returned(&self.writer)
     }
 
     #[inline]

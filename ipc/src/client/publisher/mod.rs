@@ -2,11 +2,14 @@
 
 mod confirms;
 mod progress;
+mod reconnect;
 mod uncommitted;
 
 pub use uncommitted::{Batch, Claim};
 
-use super::envelope::{Address, Envelope, PropertySource, Route};
+use super::Route;
+use super::dialer::Dialer;
+use super::envelope::{Address, Envelope, PropertySource};
 use super::inbox::{self, Inbox};
 use super::returns::Returns;
 use super::session::{Session, unexpected};
@@ -45,7 +48,16 @@ pub struct Publisher {
     max_message_bytes: usize,
     batching: bool,
     fence: Fence,
+    /// The session's.
+    stamp: u64,
     session: Arc<Session>,
+    dialer: Arc<Dialer>,
+    /// How many messages were published in earlier sessions.
+    earlier: u64,
+    /// Up to here, messages are confirmed or have been reported as [`Error::Unconfirmed`].
+    written_off: u64,
+    /// Up to here, messages are confirmed and all that came back of them is collected.
+    accounted: u64,
     /// An exchange that existed when it was last used, and all others like it.
     last_exchange: String,
     known_exchanges: HashSet<String>,
@@ -62,20 +74,42 @@ pub struct Publisher {
     id: u64,
 }
 
-impl Publisher {
-    pub(super) fn open(session: Arc<Session>) -> Result<Publisher> {
+/// What the daemon gives a publisher.
+struct Rings {
+    writer: Writer,
+    returns: Inbox,
+    id: u64,
+    router: u32,
+    max_lap_bytes: usize,
+}
+
+impl Rings {
+    fn open(session: &Arc<Session>) -> Result<Rings> {
         let (reply, descriptors) = session.call_for_descriptors(&Request::OpenPublisher)?;
         let Reply::Publisher { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
         let mut descriptors = descriptors.into_iter();
-        let (writer, returns) = inbox::open_writer(&mut descriptors, FIRST_LAP_BYTES)
+        let (writer, returns) = inbox::open_writer(session, &mut descriptors, FIRST_LAP_BYTES)
             .and_then(|writer| Ok((writer, Inbox::open(session.clone(), router, &mut descriptors, 0)?)))
             .inspect_err(|_| session.abandon(&reply))?;
+        Ok(Rings { writer, returns, id, router, max_lap_bytes: lap_bytes as usize })
+    }
+}
+
+impl Publisher {
+    pub(super) fn open(dialer: &Arc<Dialer>) -> Result<Publisher> {
+        let (Rings { writer, returns, id, router, max_lap_bytes }, session) =
+            dialer.with_session(|session| Ok((Rings::open(session)?, session.clone())))?;
         Ok(Publisher {
             writer,
             published: 0,
             max_message_bytes: session.max_message_bytes,
             batching: false,
             fence: session.fence,
+            stamp: session.stamp,
+            dialer: dialer.clone(),
+            earlier: 0,
+            written_off: 0,
+            accounted: 0,
             last_exchange: String::new(),
             known_exchanges: HashSet::default(),
             batch_routes: Vec::new(),
@@ -85,7 +119,7 @@ impl Publisher {
             returns: Returns::new(returns),
             waiter: Waiter::new(&session),
             timeout: DEFAULT_TIMEOUT,
-            max_lap_bytes: lap_bytes as usize,
+            max_lap_bytes,
             router,
             id,
             session,
@@ -137,13 +171,11 @@ impl Publisher {
             return Ok(());
         };
         batch.check_size(len)?;
-        let (id, step, mut left) = (batch.use_route(route)?, align(len), count);
+        let (step, mut left) = (align(len), count);
         while left > 0 {
             let packed = if left.saturating_mul(step) <= MAX_PACKED_BYTES { left } else { MAX_PACKED_BYTES / step };
-            let header = Header::new(kind::PACKED, id, envelope.flags, size_of::<u32>(), packed * step);
-            if header.stride() > batch.writer.room() {
-                batch.make_room(header.stride(), true)?;
-            }
+            let header = |id| Header::new(kind::PACKED, id, envelope.flags, size_of::<u32>(), packed * step);
+            let header = header(batch.make_ready(Some(route), header(0).stride(), len, true)?);
             batch.writer.claim_metadata(header).copy_from_slice(&(len as u32).to_ne_bytes());
             batch.writer.claim_body(header).chunks_exact_mut(step).for_each(|body| fill(&mut body[..len]));
             batch.writer.append(header);
@@ -181,6 +213,10 @@ impl Publisher {
     /// Holds back the messages that are published through the batch, and hands them over together.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_> {
+        // The claims of a batch do not look at the notices.
+        if self.writer.signals().notices() != 0 {
+            self.writer.restrict_room(0);
+        }
         let nested = std::mem::replace(&mut self.batching, true);
         Batch { publisher: self, nested }
     }
@@ -195,19 +231,17 @@ impl Publisher {
             }
         };
         let (route, names_len) = match envelope.address {
-            Address::Prepared(route) => (self.use_route(route)?, 0),
+            Address::Prepared(route) => (Some(route), 0),
             Address::Named { exchange, key } => {
                 Limit::check_key(key)?;
                 if exchange != self.last_exchange {
-                    self.switch_exchange(exchange)?;
+                    self.switch_exchange(exchange, blocking)?;
                 }
-                (0, 2 + exchange.len() + key.len())
+                (None, 2 + exchange.len() + key.len())
             }
         };
-        let header = Header::new(kind::MESSAGE, route, envelope.flags, names_len + properties_len, len);
-        if header.stride() > self.writer.room() {
-            self.make_room(header.stride(), blocking)?;
-        }
+        let header = |id| Header::new(kind::MESSAGE, id, envelope.flags, names_len + properties_len, len);
+        let header = header(self.make_ready(route, header(0).stride(), len, blocking)?);
         let properties = match envelope.properties {
             PropertySource::Encoded(encoded) => encoded,
             PropertySource::Plain(_) => &self.encoded_properties,
@@ -228,22 +262,50 @@ impl Publisher {
         Limit::check("the message's size in bytes", len, self.max_message_bytes, "--max-message-bytes")
     }
 
+    /// Finds room for a frame of `bytes` with bodies of `len`. Returns the id of `route`, or 0 for none.
     #[inline(always)]
-    fn use_route(&mut self, route: &Route) -> Result<u32> {
-        if !Arc::ptr_eq(&route.session, &self.session) {
-            return Err(Error::ForeignRoute);
+    fn make_ready(&mut self, route: Option<&Route>, bytes: usize, len: usize, blocking: bool) -> Result<u32> {
+        let id = route.map_or(Some(0), |route| route.id(self.stamp));
+        if let Some(id) = id
+            && bytes <= self.writer.room()
+        {
+            // The notices are read before the message is written, so that a call that fails has published nothing.
+            let ready = match self.batching {
+                true => route.is_none() || id == self.last_batch_route,
+                false => self.writer.signals().notices() == 0,
+            };
+            if ready {
+                return Ok(id);
+            }
         }
-        if self.batching && route.id != self.last_batch_route {
-            self.last_batch_route = route.id;
-            self.batch_routes.push(route.clone());
-        }
-        Ok(route.id)
+        self.make_ready_slowly(route, bytes, len, blocking)
     }
 
-    fn switch_exchange(&mut self, exchange: &str) -> Result<()> {
+    /// The slow path of a claim. Errors about earlier messages surface here.
+    #[cold]
+    fn make_ready_slowly(&mut self, route: Option<&Route>, bytes: usize, len: usize, blocking: bool) -> Result<u32> {
+        let id = match route.and_then(|route| route.id(self.stamp)) {
+            // A batch has only changed its route.
+            Some(id) if self.batching && bytes <= self.writer.room() => id,
+            _ => self.reconnecting(blocking, |this| {
+                this.session.check_alive()?;
+                // A new daemon may have another limit.
+                this.check_size(len)?;
+                let id = route.map_or(Ok(0), |route| route.id_in(&this.dialer, &this.session))?;
+                this.make_room(bytes, blocking).map(|()| id)
+            })?,
+        };
+        if let Some(route) = route.filter(|_| self.batching && id != self.last_batch_route) {
+            self.last_batch_route = id;
+            self.batch_routes.push(route.clone());
+        }
+        Ok(id)
+    }
+
+    fn switch_exchange(&mut self, exchange: &str, blocking: bool) -> Result<()> {
         if !self.known_exchanges.contains(exchange) {
             Limit::check_name(exchange)?;
-            self.session.call(&Request::CheckExchange(exchange.into()))?;
+            self.reconnecting(blocking, |this| this.session.call(&Request::CheckExchange(exchange.into())))?;
             if self.known_exchanges.len() >= MAX_KNOWN_EXCHANGES {
                 self.known_exchanges.clear();
             }
@@ -253,8 +315,6 @@ impl Publisher {
         Ok(())
     }
 
-    /// The slow path of a claim. Errors about earlier messages surface here.
-    #[cold]
     fn make_room(&mut self, bytes: usize, blocking: bool) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
         loop {
@@ -264,9 +324,6 @@ impl Publisher {
             let progress = Progress::of(self);
             self.returns.check_rejected()?;
             self.returns.check_unread()?;
-            if self.waiter.liveness_is_due() {
-                self.waiter.check_liveness(|| self.session.check_alive())?;
-            }
             let has_room = !progress.held_back && self.writer.make_room(bytes, progress.released?);
             // What a batch holds back may be what fills the ring.
             self.commit_batch();
@@ -303,19 +360,12 @@ impl Publisher {
     #[inline(always)]
     fn after_commit(&mut self) {
         self.fence.after_work();
-        let signals = self.writer.signals();
-        if signals.attention.0.reader_asleep.is_raised() | (signals.notices() != 0) {
-            self.attend();
+        if self.writer.signals().attention.0.reader_asleep.is_raised() {
+            self.wake_router();
         }
     }
 
     #[cold]
-    fn attend(&mut self) {
-        self.wake_router();
-        // The next claim takes the slow path, where it can report what the notices say.
-        self.writer.restrict_room(0);
-    }
-
     fn wake_router(&mut self) {
         self.fence.after_work();
         if self.writer.signals().attention.0.reader_asleep.take() {
@@ -323,42 +373,46 @@ impl Publisher {
         }
     }
 
+    /// Acts on the notices, and collects what has come back.
     fn read_notices(&mut self) -> Result<()> {
-        if self.writer.signals().notices() != 0 {
-            let notices = self.writer.signals().take_notices();
-            if notices & notice::CLOSED != 0 {
-                return Err(Error::Disconnected);
-            }
+        let mut notices = self.writer.signals().notices();
+        if notices != 0 {
+            notices = self.writer.signals().take_notices();
             if notices & notice::CONGESTED != 0 {
                 self.waiter.backoff.give_way();
             }
             // So that the next claim looks at whatever the notices were about.
             self.writer.restrict_room(0);
         }
-        self.collect_returns()
+        let confirmed = self.confirmed();
+        self.collect_returns()?;
+        if self.has_all_returns() {
+            self.accounted = confirmed;
+        }
+        if notices & notice::CLOSED != 0 { Err(self.session.closed_error()) } else { Ok(()) }
     }
 
     /// Waits until the router has done something since `seen`.
     fn wait_for(&mut self, seen: Progress, deadline: &mut Deadline) -> Result<()> {
         let change = Change { writer: &self.writer, returns: &self.returns.inbox, seen };
-        if self.waiter.wait(&change, deadline)? {
+        if self.waiter.wait(&change, deadline) {
             if Progress::of(self) != seen {
                 *deadline = Deadline::after(self.timeout);
             }
             return Ok(());
         }
-        match self.session.call(&Request::WhyBlocked(self.id))? {
+        match self.session.call_briefly(&Request::WhyBlocked(self.id))? {
             Reply::Blocked(queues) if !queues.is_empty() => Err(Error::Blocked { queues }),
             _ => Err(Error::TimedOut),
         }
     }
 }
 
-/// Returns once the daemon has routed all that was published.
+/// Returns once the daemon has routed all that was published, or has not answered for five seconds.
 impl Drop for Publisher {
     fn drop(&mut self) {
         self.hand_over();
-        let _ = self.session.call(&Request::ClosePublisher(self.id));
+        self.session.close_handle(&Request::ClosePublisher(self.id));
     }
 }
 

@@ -3,7 +3,6 @@
 use super::Publisher;
 use crate::client::inbox::Inbox;
 use crate::client::wait::Condition;
-use crate::error::Result;
 use crate::shm::ring::{Corrupt, Writer};
 use crate::shm::signals::{SleepFlag, notice};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -56,9 +55,5 @@ impl Condition for Change<'_> {
 
     fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag> {
         [&self.writer.signals().writer_asleep.0, &self.returns.signals().attention.0.reader_asleep].into_iter()
-    }
-
-    fn check_alive(&self) -> Result<()> {
-        self.returns.session.check_alive()
     }
 }
