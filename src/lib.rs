@@ -1,6 +1,6 @@
 //! The Ringway daemon, as a library. Clients need only `ringway-ipc`.
 //!
-//! Dependencies point one way: front ends, `daemon`, `router`, then `routing` and `queue`, then `topology`.
+//! Dependencies point one way: front ends, `daemon`, `router`, then `queue`, then `routing` and `store`, then `topology`.
 
 #[cfg(feature = "cli")]
 mod bench;

@@ -61,12 +61,13 @@ impl PrivateDaemon {
         Ok(PrivateDaemon { socket: process.read_line()?.into(), _process: process })
     }
 
-    /// The other side of `start`: default settings, on a temporary socket, until standard input closes.
+    /// The other side of `start`: default settings, in a temporary directory, until standard input closes.
     pub fn serve(core: Option<usize>) -> Result<()> {
         let directory = tempfile::Builder::new().prefix("ringway-").tempdir()?;
         let socket = directory.path().join("socket");
         let cores = core.map_or(Cores::Automatic, |core| Cores::Listed(vec![core]));
-        let daemon = Daemon::bind(Settings { socket: socket.clone(), cores, ..Settings::default() })?;
+        let data_dir = Some(directory.path().join("data"));
+        let daemon = Daemon::bind(Settings { socket: socket.clone(), data_dir, cores, ..Settings::default() })?;
         crate::cli::output::print(&format!("{}\n", socket.display()))?;
         let parent_gone = async {
             let _ = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink())).await;

@@ -18,7 +18,7 @@ use tracing::level_filters::LevelFilter;
 
 Examples:
   ringway serve --definitions definitions.json
-  ringway serve --routers 2 --cores 6-7 --wait spin --max-queue-bytes 1GiB --max-backlog-bytes 8GiB")]
+  ringway serve --routers 2 --cores 6-7 --wait spin --max-queue-bytes 100GiB --max-backlog-bytes 8GiB")]
 pub struct Serve {
     /// Load this RabbitMQ definitions file first, or - for stdin
     #[arg(long, value_name = "FILE")]
@@ -26,9 +26,12 @@ pub struct Serve {
     /// Refuse the definitions if any of them would be skipped or not enforced
     #[arg(long, requires = "definitions")]
     strict: bool,
-    /// Accepted, but nothing is stored on disk yet
-    #[arg(long, value_name = "DIR")]
+    /// Where durable queues and long backlogs are kept [default: $XDG_STATE_HOME/ringway or ~/.local/state/ringway]
+    #[arg(long, value_name = "DIR", env = "RINGWAY_DATA_DIR")]
     data_dir: Option<PathBuf>,
+    /// Start even if the data directory is damaged: keep what can be read, and log what is lost
+    #[arg(long)]
+    salvage: bool,
     /// The number of router threads
     #[arg(long, value_name = "N", default_value_t = Settings::default().routers)]
     routers: usize,
@@ -84,8 +87,10 @@ macro_rules! limit_flags {
 limit_flags! {
     sizes {
         max_message_bytes: "The largest body",
-        max_queue_bytes: "The backlog at which a queue holds back its publishers",
-        max_backlog_bytes: "The total backlog at which every queue that has more than a little does",
+        max_queue_bytes: "The backlog, in memory and on disk, at which a queue holds back its publishers",
+        max_backlog_bytes: "The memory of all backlogs, beyond which they go to disk",
+        max_memory_bytes: "The memory of all queues, beyond which large messages and those for full queues are sent back",
+        min_free_disk_bytes: "The free space below which the queues that need the disk hold back their publishers",
         max_ring_bytes: "The total to which rings may grow beyond their smallest size",
         max_topic_cache_bytes: "Each router's cache of topic states",
         max_request_bytes: "The largest control request, and so the largest definitions file",
@@ -106,9 +111,6 @@ impl Serve {
         // The subscriber would report a closed stderr on stderr, and panic.
         let logger = tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).log_internal_errors(false);
         logger.with_target(false).with_max_level(self.log_level).init();
-        if self.data_dir.is_some() {
-            warn("--data-dir is not used: nothing is stored on disk yet, so queues and messages die with the daemon");
-        }
         raise_open_file_limit();
         let settings = self.settings(target);
         let definitions = match &self.definitions {
@@ -135,6 +137,8 @@ impl Serve {
         Settings {
             socket: target.socket(),
             socket_group: self.socket_group,
+            data_dir: self.data_dir.clone(),
+            salvage: self.salvage,
             routers: self.routers,
             cores: self.cores.clone().unwrap_or(Cores::Automatic),
             wait: match self.wait {

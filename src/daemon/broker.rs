@@ -1,27 +1,33 @@
 //! The topology, and keeping the routers in step with it.
 //!
-//! A change returns only once every router has applied it. A queue opens on its router before any
-//! table leads to it, and closes after the last one has stopped doing so. Each job starts by draining
-//! the links, so no message is on its way to a queue whose id is given out again.
+//! A change returns only once it is stored and every router has applied it.
 
+use super::StartError;
 use super::clients::{Answer, Client};
-use super::fleet::Fleet;
-use crate::queue::Queue;
-use crate::router::{ClientId, RingSizes, Router, Slot};
-use crate::settings::Limits;
-use crate::topology::{Change, Declared, QueueId, Topology, VhostId};
+use super::expiry::Expiry;
+use super::fleet::{Berths, Fleet};
+use super::storage::{Restored, Storage};
+use crate::queue::Terms;
+use crate::router::{ClientId, Fault, RingSizes, Router};
+use crate::settings::{Limits, Settings};
+use crate::store::StoreError;
+use crate::topology::{Change, QueueId, Topology};
 use foldhash::{HashMap, HashSet};
+use ringway_ipc::Refusal;
 use ringway_ipc::control::{Reply, Request};
-use ringway_ipc::{DeleteIf, Refusal};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use tokio::sync::mpsc::UnboundedSender;
 
 /// The most changes, queues or routes that a router takes between two batches of messages.
 pub const SLICE: usize = 256;
 
 pub struct Broker {
     pub topology: Topology,
+    /// Before `storage`, as the routers hand it their last words when they stop.
     pub fleet: Fleet,
+    pub storage: Storage,
+    pub expiry: Expiry,
     pub limits: Limits,
     pub ring_sizes: RingSizes,
     pub clients: BTreeMap<ClientId, Client>,
@@ -36,11 +42,18 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(fleet: Fleet, limits: Limits) -> Broker {
+    /// Opens the data directory, and starts the store and the routers with what it holds.
+    pub fn start(settings: &Settings, faults: &UnboundedSender<Fault>) -> Result<Broker, StartError> {
+        let (restored, limits) = (Restored::open(settings)?, settings.limits);
+        let berths = Berths::choose(settings)?;
+        let (storage, store_clients, topology, changes) = restored.start(&berths.doorbells)?;
+        let fleet = Fleet::start(settings, berths, store_clients, faults)?;
         let mut broker = Broker {
-            topology: Topology::new(limits),
+            topology,
             publishers: vec![0; fleet.len()],
             fleet,
+            storage,
+            expiry: Expiry::default(),
             limits,
             ring_sizes: RingSizes::new(&limits),
             clients: BTreeMap::new(),
@@ -49,8 +62,15 @@ impl Broker {
             last_id: 0,
             stopping: false,
         };
-        broker.propagate();
-        broker
+        broker.apply(changes);
+        Ok(broker)
+    }
+
+    /// Routes what publishers have committed, stops the routers, and puts all that is to be kept on disk.
+    pub fn stop(self) -> Result<(), StoreError> {
+        self.clients.keys().for_each(|&client| self.flush(client));
+        drop(self.fleet);
+        self.storage.stop()
     }
 
     /// Carries out one request, after routing all that the client has published before it.
@@ -69,14 +89,9 @@ impl Broker {
                 self.change(|topology| topology.delete_exchange(vhost, &name, only_if.unused)).map(done)
             }
             Request::CheckExchange(name) => self.topology.check_publishable(vhost, &name).map(done),
-            Request::DeclareQueue(queue) => {
-                let declared = self.change(|topology| topology.declare_queue(vhost, queue, client));
-                declared.map(|Declared { name, warnings, .. }| {
-                    Reply::Declared(ringway_ipc::DeclaredQueue { name, warnings })
-                })
-            }
-            Request::DeleteQueue(name, only_if) => self.delete_queue(vhost, &name, only_if).map(Reply::Count),
-            Request::Purge(name) => self.purge(vhost, &name).map(Reply::Count),
+            Request::DeclareQueue(queue) => self.declare_queue(client, vhost, queue).map(Reply::Declared),
+            Request::DeleteQueue(name, only_if) => self.delete_queue(client, vhost, &name, only_if).map(Reply::Count),
+            Request::Purge(name) => self.purge(client, vhost, &name).map(Reply::Count),
             Request::Bind(binding) => self.change(|topology| topology.bind(vhost, binding, client)).map(done),
             Request::Unbind(binding) => {
                 self.change(|topology| topology.unbind(vhost, binding, client)).map(|found| Reply::Count(found.into()))
@@ -103,12 +118,14 @@ impl Broker {
                 self.close_publisher(client, id);
                 Ok(Reply::Done)
             }
-            Request::WhyBlocked(id) => Ok(Reply::Blocked(self.why_blocked(id))),
-            Request::OpenConsumer { queue, mode: ringway_ipc::control::Mode::InOrder, .. } => {
-                return self.open_consumer(client, &queue);
+            Request::WhyBlocked(id) => self.why_blocked(id).map(Reply::Blocked),
+            Request::OpenConsumer { queue, options, mode } => {
+                return self.open_consumer(client, &queue, Terms { mode, options });
             }
-            Request::OpenConsumer { .. } | Request::Get(_) | Request::Cancel(_) => {
-                Err(Refusal::Invalid("this daemon settles in order only".into()))
+            Request::Get(id) => self.get(client, id).map(Reply::Got),
+            Request::Cancel(id) => {
+                self.cancel_consumer(client, id);
+                Ok(Reply::Done)
             }
             Request::CloseConsumer { id, unseen_from } => {
                 self.close_consumer(client, id, unseen_from);
@@ -118,67 +135,69 @@ impl Broker {
         reply.map(Answer::from)
     }
 
-    /// The router that a queue lives on.
-    pub fn home(&self, queue: QueueId) -> usize {
-        queue.0 as usize % self.fleet.len()
+    /// Changes the topology, and returns once that is stored and holds on every router.
+    pub fn change<T>(&mut self, change: impl FnOnce(&mut Topology) -> Result<T, Refusal>) -> Result<T, Refusal> {
+        let outcome = change(&mut self.topology)?;
+        self.propagate().map(|_| outcome)
     }
 
-    /// Changes the topology, and returns once that holds on every router.
-    pub fn change<T>(&mut self, change: impl FnOnce(&mut Topology) -> T) -> T {
-        let outcome = change(&mut self.topology);
-        self.propagate();
-        outcome
+    /// Likewise for a change that no client waits for.
+    pub fn change_unasked(&mut self, change: impl FnOnce(&mut Topology)) {
+        change(&mut self.topology);
+        if let Err(unstored) = self.propagate() {
+            tracing::warn!("{unstored}");
+        }
     }
 
-    /// Returns how many ready messages went with deleted queues.
-    fn propagate(&mut self) -> u64 {
-        let changes = Arc::new(self.topology.take_changes());
-        let (mut added, mut removed) = (Vec::new(), Vec::new());
+    /// Stores and applies what has changed. Returns how many ready messages went with deleted queues.
+    pub fn propagate(&mut self) -> Result<u64, Refusal> {
+        // First, so that no message is stored for a queue that a restart would not know.
+        let saved = self.storage.save(&mut self.topology);
+        let changes = self.topology.take_changes();
+        let dropped = self.apply(changes);
+        saved.map(|()| dropped)
+    }
+
+    fn apply(&mut self, changes: Vec<Change>) -> u64 {
+        let changes = Arc::new(changes);
+        let (mut added, mut removed, mut late) = (HashSet::default(), Vec::new(), Vec::new());
         for change in changes.iter() {
-            match *change {
-                Change::AddQueue { id, .. } => added.push(id),
-                Change::RemoveQueue { id, .. } => removed.push(id),
+            match change {
+                Change::AddQueue { id, .. } => {
+                    added.insert(*id);
+                    self.note_use(*id);
+                }
+                Change::SetQueueRules { id, .. } => self.note_use(*id),
+                Change::RemoveQueue { id, .. } => removed.push(*id),
+                Change::Bind(edge) if self.retained_for(edge).is_some_and(|(from, _)| !added.contains(&from)) => {
+                    late.push(edge);
+                }
                 _ => {}
             }
         }
-        added.chunks(SLICE).for_each(|queues| self.open_queues(queues));
-        for start in (0..changes.len()).step_by(SLICE) {
-            self.fleet.on_each(|_| {
-                let changes = changes.clone();
-                move |router: &mut Router| router.apply(&changes[start..changes.len().min(start + SLICE)])
-            });
-        }
+        changes.chunks(SLICE).for_each(|slice| self.open_queues(slice));
+        // No live message may overtake a retained one, or come twice.
+        self.paused_if(!late.is_empty(), |broker| {
+            for start in (0..changes.len()).step_by(SLICE) {
+                broker.fleet.on_each(|_| {
+                    let changes = changes.clone();
+                    move |router: &mut Router| router.apply(&changes[start..changes.len().min(start + SLICE)])
+                });
+            }
+            late.iter().for_each(|edge| broker.hand_over_retained(edge));
+        });
         removed.chunks(SLICE).map(|queues| self.close_queues(queues)).sum()
     }
 
-    fn open_queues(&self, queues: &[QueueId]) {
-        let gauges = Vec::from_iter(queues.iter().map(|_| self.fleet.budget.gauge()));
-        self.fleet.on_each(|index| {
-            let slots =
-                Vec::from_iter(queues.iter().zip(gauges.iter().cloned()).map(|(&id, gauge)| match self.home(id) {
-                    home if home == index => (id, Slot::here(Queue::new(gauge))),
-                    home => (id, Slot::Elsewhere { router: home, gauge }),
-                }));
-            move |router: &mut Router| slots.into_iter().for_each(|(id, slot)| router.add_queue(id, slot))
-        });
-    }
-
-    fn close_queues(&mut self, queues: &[QueueId]) -> u64 {
-        let remains = self.fleet.on_each(|_| {
-            let queues = queues.to_vec();
-            move |router: &mut Router| Vec::from_iter(queues.into_iter().map(|id| router.remove_queue(id)))
-        });
-        let mut dropped = 0;
-        for (outlets, backlog) in remains.into_iter().flatten() {
-            dropped += backlog.count();
-            for outlet in outlets {
-                let client = self.clients.get_mut(&outlet.client).expect("a consumer closes before its client");
-                client.consumers.remove(&outlet.id);
-                client.orphans.insert(outlet.id, outlet);
-            }
+    /// Runs `action`, if `pause` is set while no router routes.
+    pub fn paused_if<T>(&mut self, pause: bool, action: impl FnOnce(&mut Broker) -> T) -> T {
+        if !pause {
+            return action(self);
         }
-        queues.iter().for_each(|queue| _ = self.consumers.remove(queue));
-        dropped
+        self.fleet.on_each(|_| |router: &mut Router| router.set_paused(true));
+        let outcome = action(self);
+        self.fleet.on_each(|_| |router: &mut Router| router.set_paused(false));
+        outcome
     }
 
     fn delete_vhost(&mut self, name: &str) -> Result<(), Refusal> {
@@ -187,39 +206,5 @@ impl Broker {
             return Err(Refusal::Conflict(format!("virtual host {name:?} has clients: stop them first")));
         }
         self.change(|topology| topology.delete_vhost(name))
-    }
-
-    fn delete_queue(&mut self, vhost: VhostId, name: &str, only_if: DeleteIf) -> Result<u64, Refusal> {
-        let id = match self.topology.queue_id(vhost, name) {
-            Err(Refusal::NoSuchQueue(_)) => return Ok(0),
-            found => found?,
-        };
-        if only_if.unused && self.consumers.contains_key(&id) {
-            return Err(Refusal::Conflict(format!("queue {name:?} has consumers: stop them, or delete it regardless")));
-        }
-        if !only_if.empty {
-            return Ok(self.remove_queue(id));
-        }
-        // No message may slip in between the look and the deletion.
-        self.fleet.on_each(|_| |router: &mut Router| router.set_paused(true));
-        let outcome = match self.fleet.on(self.home(id), move |router| router.counts(id)).messages() {
-            0 => Ok(self.remove_queue(id)),
-            held => Err(Refusal::Conflict(format!(
-                "queue {name:?} holds {held} messages: consume them, or delete it regardless"
-            ))),
-        };
-        self.fleet.on_each(|_| |router: &mut Router| router.set_paused(false));
-        outcome
-    }
-
-    /// Returns how many ready messages went with it.
-    pub fn remove_queue(&mut self, id: QueueId) -> u64 {
-        self.topology.delete_queue(id);
-        self.propagate()
-    }
-
-    fn purge(&self, vhost: VhostId, name: &str) -> Result<u64, Refusal> {
-        let id = self.topology.queue_id(vhost, name)?;
-        Ok(self.fleet.on(self.home(id), move |router| router.purge(id)).count())
     }
 }

@@ -1,11 +1,11 @@
 //! What each connection holds, and giving it all back when the connection ends.
 
 use super::broker::{Broker, SLICE};
-use crate::queue::{Queue, RouteName};
-use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, MIN_LAP_BYTES, Origin, Outlet, Router};
-use crate::topology::QueueId;
+use super::consumers::Consuming;
+use crate::queue::RouteName;
+use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, Origin, Outlet, Router};
 use foldhash::HashSet;
-use ringway_ipc::control::Reply;
+use ringway_ipc::control::{Mode, Reply};
 use ringway_ipc::shm::signals::Fence;
 use ringway_ipc::{Limit, Refusal};
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,11 +21,11 @@ pub struct Client {
     pub pid: Option<u32>,
     /// Each with its router.
     pub publishers: BTreeMap<HandleId, usize>,
-    pub consumers: BTreeMap<HandleId, QueueId>,
+    pub consumers: BTreeMap<HandleId, Consuming>,
     /// Consumers whose queue was deleted. They may still be reading the pool, so their leases stay.
     pub orphans: BTreeMap<HandleId, Outlet>,
     routes: HashSet<u32>,
-    fence: Fence,
+    pub fence: Fence,
     evicted: Rc<Notify>,
 }
 
@@ -41,7 +41,7 @@ impl From<Reply> for Answer {
     }
 }
 
-fn out_of_resources(error: std::io::Error) -> Refusal {
+pub fn out_of_resources(error: std::io::Error) -> Refusal {
     Refusal::Resources(format!("the daemon is out of resources: {error}; check its `ulimit -n` and vm.max_map_count"))
 }
 
@@ -71,7 +71,7 @@ impl Broker {
         Ok((origin.client, Answer { reply, descriptors }))
     }
 
-    /// Routes what the client had committed, and requeues what it had not settled.
+    /// Routes what the client had committed, requeues what it had not settled, and deletes its exclusive queues.
     pub fn disconnect(&mut self, id: ClientId) {
         if self.stopping {
             // The client is still there, and nothing that it may be reading must be reused.
@@ -84,6 +84,7 @@ impl Broker {
         publishers.into_keys().for_each(|publisher| self.close_publisher(id, publisher));
         consumers.into_keys().for_each(|consumer| self.close_consumer(id, consumer, None));
         self.drop_routes(id, routes);
+        self.change_unasked(|topology| topology.delete_queues_of(id));
         self.clients.remove(&id);
     }
 
@@ -95,8 +96,14 @@ impl Broker {
         }
     }
 
-    /// Returns once all that the client has committed is routed.
+    /// Returns once all that the client has committed is routed, and its verdicts are obeyed.
     pub fn flush(&self, client: ClientId) {
+        let judged = self.clients[&client].consumers.values().filter(|consuming| consuming.mode != Mode::InOrder);
+        let judged = BTreeSet::from_iter(judged.map(|consuming| consuming.queue));
+        for router in BTreeSet::from_iter(judged.iter().map(|&queue| self.home(queue))) {
+            let queues = Vec::from_iter(judged.iter().copied());
+            self.fleet.on(router, move |router| router.flush_verdicts(&queues));
+        }
         for &router in BTreeSet::from_iter(self.clients[&client].publishers.values()) {
             self.fleet.poll(router, Router::flush(client));
         }
@@ -107,8 +114,7 @@ impl Broker {
         let (reader, ingress) = self.ring_sizes.ingress().map_err(out_of_resources)?;
         let (writer, returned) = self.ring_sizes.returns().map_err(out_of_resources)?;
         let (id, Client { origin, fence, .. }) = (self.new_id(), &self.clients[&client]);
-        let mut returns = Queue::new(self.fleet.budget.gauge());
-        returns.attach(Outlet::new(writer, *fence, client, id));
+        let returns = Outlet::new(writer, None, *fence, client, id);
         let inlet = Box::new(Inlet::new(reader, returns, *origin, *fence, id));
 
         let router = (0..self.fleet.len()).min_by_key(|&router| self.publishers[router]).unwrap_or(0);
@@ -125,35 +131,6 @@ impl Broker {
         let inlet = self.fleet.on(router, move |router| router.remove_publisher(id));
         if let Some(rejected @ 1..) = inlet.map(|inlet| inlet.returns.rejected) {
             tracing::warn!("{rejected} messages of client {client} ({:?}) were rejected", self.clients[&client].name);
-        }
-    }
-
-    pub fn open_consumer(&mut self, client: ClientId, queue: &str) -> Result<Answer, Refusal> {
-        let Client { origin, fence, .. } = self.clients[&client];
-        let queue = self.topology.queue_id(origin.vhost, queue)?;
-        self.check_ring_count()?;
-        let (writer, descriptors) = self.ring_sizes.delivery().map_err(out_of_resources)?;
-        let (id, router) = (self.new_id(), self.home(queue));
-        let pool = self.fleet.pool(router).map_err(out_of_resources)?;
-        let outlet = Outlet::new(writer, fence, client, id);
-        self.fleet.on(router, move |router| router.add_consumer(queue, outlet));
-        *self.consumers.entry(queue).or_default() += 1;
-        self.client(client).consumers.insert(id, queue);
-        let reply = Reply::Consumer { id, router: router as u32, lap_bytes: MIN_LAP_BYTES as u64 };
-        Ok(Answer { reply, descriptors: descriptors.into_iter().chain([pool]).collect() })
-    }
-
-    pub fn close_consumer(&mut self, client: ClientId, id: HandleId, unseen_from: Option<u64>) {
-        self.client(client).orphans.remove(&id);
-        let Some(queue) = self.client(client).consumers.remove(&id) else { return };
-        self.fleet.on(self.home(queue), move |router| router.remove_consumer(queue, id, unseen_from));
-        let consumers = self.consumers.entry(queue).or_default();
-        *consumers -= 1;
-        if *consumers == 0 {
-            self.consumers.remove(&queue);
-            if self.topology.queue(queue).is_some_and(|queue| queue.auto_delete) {
-                self.remove_queue(queue);
-            }
         }
     }
 
@@ -185,7 +162,7 @@ impl Broker {
         ids.into_iter().for_each(|id| self.routes.remove(id as usize - 1));
     }
 
-    fn check_ring_count(&self) -> Result<(), Limit> {
+    pub fn check_ring_count(&self) -> Result<(), Limit> {
         let rings: usize = self
             .clients
             .values()
@@ -194,12 +171,12 @@ impl Broker {
         Limit::check("the number of publishers and consumers", rings + 1, self.limits.max_rings, "--max-rings")
     }
 
-    fn new_id(&mut self) -> u64 {
+    pub fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }
 
-    fn client(&mut self, id: ClientId) -> &mut Client {
-        self.clients.get_mut(&id).expect("only a connection's own task names its client")
+    pub fn client(&mut self, id: ClientId) -> &mut Client {
+        self.clients.get_mut(&id).expect("a client's handles close before it does")
     }
 }

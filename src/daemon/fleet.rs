@@ -2,9 +2,10 @@
 
 use super::StartError;
 use super::cores::{self, Seat};
-use crate::queue::Budget;
+use crate::queue::{Budget, Clock, Services};
 use crate::router::{Doorbell, Fault, Mailbox, Porch, Router};
 use crate::settings::Settings;
+use crate::store;
 use crossbeam::queue::ArrayQueue;
 use ringway_ipc::shm::signals::Fence;
 use std::io;
@@ -42,14 +43,35 @@ impl<T> Pending<T> {
     }
 }
 
-impl Fleet {
-    pub fn start(settings: &Settings, faults: &UnboundedSender<Fault>) -> Result<Fleet, StartError> {
+/// Where the routers will run and sleep. The store needs their doorbells before they exist.
+pub struct Berths {
+    seats: Vec<Option<Seat>>,
+    porches: Vec<Arc<Porch>>,
+    pub doorbells: Vec<Doorbell>,
+}
+
+impl Berths {
+    pub fn choose(settings: &Settings) -> Result<Berths, StartError> {
         let seats = cores::choose(&settings.cores, settings.routers)?;
         let porches = io::Result::<Vec<_>>::from_iter(seats.iter().map(|_| Porch::new().map(Arc::new)))?;
-        let mailboxes = porches.iter().map(|porch| Ok(Arc::new(Mailbox::new(Doorbell::new(porch)?))));
-        let mailboxes = io::Result::<Vec<_>>::from_iter(mailboxes)?;
-        let mut fleet = Fleet { members: Vec::new(), fence: Fence::available(), budget: Budget::new(&settings.limits) };
-        let routers = Router::fleet(&mailboxes, &settings.limits, &fleet.budget, fleet.fence, faults)?;
+        let doorbells = io::Result::from_iter(porches.iter().map(|porch| Doorbell::new(porch)))?;
+        Ok(Berths { seats, porches, doorbells })
+    }
+}
+
+impl Fleet {
+    /// Starts a router in each berth, with one of `stores`.
+    pub fn start(
+        settings: &Settings,
+        Berths { seats, porches, doorbells }: Berths,
+        stores: Vec<store::Client>,
+        faults: &UnboundedSender<Fault>,
+    ) -> Result<Fleet, StartError> {
+        let mailboxes = Vec::from_iter(doorbells.into_iter().map(|doorbell| Arc::new(Mailbox::new(doorbell))));
+        let (budget, clock) = (Budget::new(&settings.limits, stores[0].status().clone()), Clock::start());
+        let services = stores.into_iter().map(|store| Services::new(clock.clone(), store)).collect();
+        let mut fleet = Fleet { members: Vec::new(), fence: Fence::available(), budget };
+        let routers = Router::fleet(&mailboxes, services, &settings.limits, &fleet.budget, fleet.fence, faults)?;
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let (core, wait, own_porch) = (seat.as_ref().map(|seat| seat.core), settings.wait, porch.clone());
             let thread = thread::Builder::new().name(format!("router-{}", fleet.len())).spawn(move || {

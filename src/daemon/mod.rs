@@ -3,12 +3,17 @@
 mod broker;
 mod clients;
 mod connection;
+mod consumers;
 mod cores;
+mod expiry;
 mod fleet;
 mod listener;
+mod queues;
 mod reports;
+mod storage;
 
 use crate::settings::{Limits, MAX_ROUTERS, Settings};
+use crate::store::StoreError;
 use broker::Broker;
 use listener::Listener;
 use ringway_ipc::shm::frame::MAX_ROUTE_ID;
@@ -33,8 +38,12 @@ pub enum StartError {
     Socket { socket: PathBuf, cause: io::Error },
     #[error("{0}")]
     Setting(String),
-    #[error("cannot start the routers: {0}")]
-    Routers(#[from] io::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot restore the topology in {directory:?}: {cause}")]
+    Topology { directory: PathBuf, cause: Refusal },
+    #[error("cannot start the daemon's threads: {0}")]
+    Threads(#[from] io::Error),
 }
 
 /// A daemon whose routers are running. Dropping it stops them and removes its socket.
@@ -45,13 +54,12 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Takes the socket and starts the routers. Clients are answered once [`Daemon::serve`] runs.
+    /// Takes the socket and the data directory, and starts the routers. Clients are answered once [`Daemon::serve`] runs.
     pub fn bind(settings: Settings) -> Result<Daemon, StartError> {
         check(&settings)?;
         let listener = Listener::bind(&settings.socket, settings.socket_group)?;
         let (report_fault, faults) = mpsc::unbounded_channel();
-        let fleet = fleet::Fleet::start(&settings, &report_fault)?;
-        Ok(Daemon { listener, broker: Broker::new(fleet, settings.limits), faults })
+        Ok(Daemon { listener, broker: Broker::start(&settings, &report_fault)?, faults })
     }
 
     /// Adds what a RabbitMQ definitions file declares: all of it or, on an error, none.
@@ -64,10 +72,11 @@ impl Daemon {
         self.broker.fleet.cores()
     }
 
-    /// Answers clients until `shutdown` completes. It needs a tokio runtime with I/O and timers, and
-    /// blocks that thread while routers carry out a request.
+    /// Answers clients until `shutdown` completes, or fails if the disk does. It needs a tokio runtime
+    /// with I/O and timers, and blocks that thread while routers carry out a request.
     pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> io::Result<()> {
         let socket = self.listener.to_tokio()?;
+        let store_failed = self.broker.storage.failed.clone();
         let broker = Rc::new(RefCell::new(self.broker));
         let accept = async {
             loop {
@@ -86,13 +95,28 @@ impl Daemon {
         let run = async {
             tokio::select! {
                 () = accept => {}
+                () = expire_queues(&broker) => {}
+                () = store_failed.notified() => {}
                 () = shutdown => {}
             }
         };
         let connections = tokio::task::LocalSet::new();
         connections.run_until(run).await;
         broker.borrow_mut().stopping = true;
-        Ok(())
+        drop(connections);
+        let broker = Rc::into_inner(broker).expect("only connections share the broker");
+        broker.into_inner().stop().map_err(io::Error::other)
+    }
+}
+
+async fn expire_queues(broker: &RefCell<Broker>) {
+    let changed = broker.borrow().expiry.changed.clone();
+    loop {
+        let next = broker.borrow_mut().expire_queues();
+        match next {
+            Some(due) => drop(tokio::time::timeout_at(due.into(), changed.notified()).await),
+            None => changed.notified().await,
+        }
     }
 }
 

@@ -1,12 +1,15 @@
 //! Requests that only look.
 
 use super::broker::{Broker, SLICE};
-use crate::router::{ClientId, HandleId, Router};
+use crate::router::{ClientId, HandleId, Holding, Router};
 use crate::routing;
 use crate::topology::{QueueId, VhostId};
 use ringway_ipc::shm::frame::Metadata;
-use ringway_ipc::{ClientStatus, ExchangeStatus, Explanation, Limit, Properties, QueueStatus, Refusal, Table};
-use std::collections::BTreeSet;
+use ringway_ipc::{
+    Blockage, ClientStatus, ConsumerStatus, ExchangeStatus, Explanation, Fullness, Limit, Properties, QueueStatus,
+    Refusal, Table,
+};
+use std::collections::{BTreeMap, BTreeSet};
 
 impl Broker {
     pub fn list_exchanges(&self, vhost: VhostId) -> Vec<ExchangeStatus> {
@@ -33,23 +36,29 @@ impl Broker {
         };
         let mut list = Vec::new();
         for slice in ids.chunks(SLICE) {
-            let counts = self.fleet.on_each(|_| {
+            let mut inspections = self.fleet.on_each(|_| {
                 let ids = slice.to_vec();
-                move |router: &mut Router| Vec::from_iter(ids.into_iter().map(|id| router.counts(id)))
+                move |router: &mut Router| Vec::from_iter(ids.into_iter().map(|id| router.inspect(id)))
             });
             list.extend(slice.iter().enumerate().filter_map(|(index, &id)| {
-                let (queue, home) = (self.topology.queue(id)?.clone(), self.home(id));
+                let (counts, holdings) = std::mem::take(&mut inspections[self.home(id)][index]);
+                let (policy, operator_policy) = self.topology.queue_policies(id);
                 Some(QueueStatus {
-                    queue,
-                    router: home as u32,
-                    counts: counts[home][index],
-                    policy: None,
-                    operator_policy: None,
-                    consumers: Vec::new(),
+                    queue: self.topology.queue(id)?.clone(),
+                    policy: policy.map(String::from),
+                    operator_policy: operator_policy.map(String::from),
+                    router: self.home(id) as u32,
+                    counts,
+                    consumers: holdings.into_iter().map(|holding| self.consumer_status(holding)).collect(),
                 })
             }));
         }
         Ok(list)
+    }
+
+    fn consumer_status(&self, Holding { client, terms, active, in_flight, settled }: Holding) -> ConsumerStatus {
+        let (name, pid) = (self.clients[&client].name.clone(), self.clients[&client].pid);
+        ConsumerStatus { client, name, pid, options: terms.options, active, in_flight, settled }
     }
 
     pub fn list_clients(&self) -> Vec<ClientStatus> {
@@ -60,17 +69,20 @@ impl Broker {
             pid: client.pid,
             vhost: client.vhost.clone(),
             publishers: client.publishers.len() as u64,
-            consuming: self.queue_names(client.consumers.values().copied()),
-            blocked_by: self
-                .named_blockages(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
+            consuming: self.queue_names(client.consumers.values().map(|consuming| consuming.queue)),
+            blocked_by: self.named(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
         };
         self.clients.iter().map(status).collect()
     }
 
-    pub fn why_blocked(&self, publisher: HandleId) -> Vec<ringway_ipc::Blockage> {
-        self.named_blockages(
-            self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2),
-        )
+    pub fn why_blocked(&self, publisher: HandleId) -> Result<Vec<Blockage>, Refusal> {
+        let queues = self
+            .named(self.blockages().into_iter().filter(|blockage| blockage.1 == publisher).map(|blockage| blockage.2));
+        if queues.is_empty() && self.storage.status.is_low() {
+            let advice = "timed out, and the data directory's disk is full: consume, or free some space";
+            return Err(Refusal::Resources(advice.into()));
+        }
+        Ok(queues)
     }
 
     pub fn explain(
@@ -91,13 +103,13 @@ impl Broker {
         Ok(routing::explain(&self.topology, &trace.map_err(|refusal| *refusal)?, metadata))
     }
 
-    fn blockages(&self) -> Vec<(ClientId, HandleId, QueueId)> {
+    fn blockages(&self) -> Vec<(ClientId, HandleId, (QueueId, Fullness))> {
         self.fleet.on_each(|_| |router: &mut Router| router.blockages()).concat()
     }
 
-    fn named_blockages(&self, ids: impl Iterator<Item = QueueId>) -> Vec<ringway_ipc::Blockage> {
-        let reason = ringway_ipc::Fullness::Quota;
-        self.queue_names(ids).into_iter().map(|queue| ringway_ipc::Blockage { queue, reason }).collect()
+    fn named(&self, full: impl Iterator<Item = (QueueId, Fullness)>) -> Vec<Blockage> {
+        let named = full.filter_map(|(id, reason)| Some((self.topology.queue(id)?.name.clone(), reason)));
+        BTreeMap::from_iter(named).into_iter().map(|(queue, reason)| Blockage { queue, reason }).collect()
     }
 
     fn queue_names(&self, ids: impl Iterator<Item = QueueId>) -> Vec<String> {

@@ -1,17 +1,17 @@
 //! Messages that wait in memory.
 //!
 //! A run stays a run, so it goes in and comes out in one copy. Each is stored as its header, its
-//! count and step, the place of its route in the segment's list, its metadata and its bodies. The backlog
-//! holds on to the routes, so it outlives the connections that prepared them.
+//! stamp, its count and step, the place of its route in the segment's list, its metadata and its bodies.
+//! The backlog holds on to the routes, so it outlives the connections that prepared them.
 
-use super::{Parcel, RouteName};
+use super::{Parcel, RouteName, Stamp};
 use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// Segments double from the size of the first run up to this, so a short backlog stays small.
 const SEGMENT_BYTES: usize = 128 << 10;
-const PREFIX_BYTES: usize = HEADER_BYTES + 3 * size_of::<u32>();
+const PREFIX_BYTES: usize = 2 * HEADER_BYTES + 4 * size_of::<u32>();
 
 struct Segment {
     runs: Vec<u8>,
@@ -24,16 +24,21 @@ struct Segment {
 impl Segment {
     /// The whole first run, and the bytes that it takes here.
     #[inline(always)]
-    fn first(&self) -> (Parcel<'_>, usize) {
+    fn first(&self) -> (Parcel<'_>, Stamp, usize) {
         let (prefix, rest) = self.runs[self.start..].split_at(PREFIX_BYTES);
         let header = Header::from_bytes(prefix.as_chunks().0[0]);
-        let [count, step, route] =
-            [0, 1, 2].map(|index| u32::from_ne_bytes(prefix[HEADER_BYTES..].as_chunks().0[index]) as usize);
+        let [sequence, deadline] = [2, 3].map(|index| u64::from_ne_bytes(prefix.as_chunks().0[index]));
+        let [count, step, route, priority] =
+            [8, 9, 10, 11].map(|index| u32::from_ne_bytes(prefix.as_chunks().0[index]) as usize);
         let (metadata, rest) = rest.split_at(header.metadata_len());
         let bodies = &rest[..(count - 1) * step + header.body_len()];
         let route = if header.route() == 0 { None } else { self.routes.get(route) };
         let run = Run { header, metadata, bodies: bodies.into(), step, count };
-        (Parcel::new(run, route), PREFIX_BYTES + metadata.len() + bodies.len())
+        (
+            Parcel::new(run, route),
+            Stamp { sequence, deadline, priority: priority as u8 },
+            PREFIX_BYTES + metadata.len() + bodies.len(),
+        )
     }
 
     fn bytes(&self) -> usize {
@@ -63,7 +68,7 @@ impl Backlog {
 
     /// Copies messages to the back.
     #[inline]
-    pub fn push(&mut self, Parcel { run, route, .. }: Parcel<'_>) {
+    pub fn push(&mut self, Parcel { run, route, .. }: Parcel<'_>, stamp: Stamp) {
         let len = PREFIX_BYTES + run.metadata.len() + run.bodies.size();
         if self.segments.back().is_none_or(|last| last.runs.capacity() - last.runs.len() < len) {
             let runs = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(len) / len * len);
@@ -77,40 +82,45 @@ impl Backlog {
             routes.push(route.clone());
             self.bytes += size_of_val(route);
         }
+        let numbers = [run.count, run.step, routes.len().saturating_sub(1), stamp.priority.into()];
         runs.extend_from_slice(&run.header.to_bytes());
-        runs.extend_from_slice(&(run.count as u32).to_ne_bytes());
-        runs.extend_from_slice(&(run.step as u32).to_ne_bytes());
-        runs.extend_from_slice(&(routes.len().saturating_sub(1) as u32).to_ne_bytes());
+        runs.extend_from_slice([stamp.sequence, stamp.deadline].map(u64::to_ne_bytes).as_flattened());
+        runs.extend_from_slice(numbers.map(|number| (number as u32).to_ne_bytes()).as_flattened());
         runs.extend_from_slice(run.metadata);
         run.bodies.append_to(runs);
         self.count += run.count as u64;
     }
 
-    /// Shows `take` the oldest messages, and removes as many as it says that it took. Returns
-    /// their number and their size as frames.
+    /// The oldest run.
     #[inline(always)]
-    pub fn take_front(&mut self, take: impl FnOnce(Parcel<'_>) -> usize) -> (usize, usize) {
-        let Some(segment) = self.segments.front_mut() else { return (0, 0) };
-        let (whole, len) = segment.first();
-        let (left, stride) = (whole.count() - segment.popped, whole.run.header.stride());
-        let taken = take(whole.part(segment.popped, left));
-        self.count -= taken as u64;
-        segment.popped += taken;
-        if taken == left {
+    pub fn front(&self) -> Option<(Parcel<'_>, Stamp)> {
+        let segment = self.segments.front()?;
+        let (whole, stamp, _) = segment.first();
+        Some((whole.after(segment.popped)?, stamp.after(segment.popped)))
+    }
+
+    /// Removes `count` messages of the oldest run, which has that many.
+    #[inline(always)]
+    pub fn pop(&mut self, count: usize) {
+        let Some(segment) = self.segments.front_mut() else { return };
+        let (whole, _, len) = segment.first();
+        let left = whole.count() - segment.popped;
+        self.count -= count as u64;
+        segment.popped += count;
+        if count == left {
             (segment.start, segment.popped) = (segment.start + len, 0);
             if segment.start == segment.runs.len() {
                 self.bytes -= segment.bytes();
                 self.segments.pop_front();
             }
         }
-        (taken, taken * stride)
     }
 
-    /// Puts all of `older` in front.
-    pub fn prepend(&mut self, older: Backlog) {
-        self.count += older.count;
-        self.bytes += older.bytes;
-        older.segments.into_iter().rev().for_each(|segment| self.segments.push_front(segment));
+    /// Puts all of `newer` at the back.
+    pub fn append(&mut self, newer: Backlog) {
+        self.count += newer.count;
+        self.bytes += newer.bytes;
+        self.segments.extend(newer.segments);
     }
 }
 
@@ -125,25 +135,24 @@ mod tests {
         let header = Header::new(kind::MESSAGE, 7, 0, 0, n * n);
         let bodies = vec![n as u8; 2 * header.stride() + n * n];
         let run = Run { header, metadata: &[], bodies: bodies.as_slice().into(), step: header.stride(), count: 3 };
-        backlog.push(Parcel::new(run, Some(&route)));
+        backlog.push(Parcel::new(run, Some(&route)), Stamp { sequence: 3 * n as u64, deadline: 9, priority: 4 });
     }
 
     #[test]
     fn messages_leave_in_order_with_their_routes_and_give_back_all_memory() {
-        let (mut older, mut backlog) = (Backlog::default(), Backlog::default());
-        (0..100).for_each(|n| push(&mut older, n));
-        (100..300).for_each(|n| push(&mut backlog, n));
-        backlog.prepend(older);
+        let (mut backlog, mut newer) = (Backlog::default(), Backlog::default());
+        (0..100).for_each(|n| push(&mut backlog, n));
+        (100..300).for_each(|n| push(&mut newer, n));
+        backlog.append(newer);
         assert!(backlog.bytes() < (0..300).map(|n| 3 * n * n).sum::<usize>() * 3 / 2);
 
         for (n, left) in (0..300).flat_map(|n| [(n, 3), (n, 2), (n, 1)]) {
-            backlog.take_front(|parcel| {
-                let mut body = Vec::new();
-                parcel.run.body(0).append_to(&mut body);
-                assert_eq!((parcel.count(), body), (left, vec![n as u8; n * n]));
-                assert_eq!(parcel.metadata().unwrap().key, n.to_string().as_bytes());
-                1
-            });
+            let ((parcel, stamp), mut body) = (backlog.front().unwrap(), Vec::new());
+            parcel.run.body(0).append_to(&mut body);
+            assert_eq!((parcel.count(), body), (left, vec![n as u8; n * n]));
+            assert_eq!(stamp, Stamp { sequence: (3 * n + 3 - left) as u64, deadline: 9, priority: 4 });
+            assert_eq!(parcel.metadata().key, n.to_string().as_bytes());
+            backlog.pop(1);
         }
         assert_eq!((backlog.count(), backlog.bytes()), (0, 0));
     }

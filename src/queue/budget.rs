@@ -1,113 +1,172 @@
-//! When a queue counts as full.
+//! When a backlog goes to disk, and when a queue counts as full.
 //!
 //! These numbers only steer back-pressure, and publish no other data, so they need no ordering.
 
 use crate::settings::Limits;
+use crate::store::Status;
 use crossbeam::utils::CachePadded;
-use ringway_ipc::Limit;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use ringway_ipc::{Fullness, Limit};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// A queue with no more backlog than this is not held to the total. So one queue that has taken the
-/// whole budget cannot stop its own worker from publishing onward.
+/// A queue with no more backlog than this stays in memory, and is not held to the disk's reserve. So
+/// one queue that has taken all there is cannot stop its own worker from publishing onward.
 const ALWAYS_ALLOWED_BYTES: usize = 64 << 10;
 
-/// Room for the ordinary overshoot of blocked publishers, however small the budget is.
-const CEILING_SLACK_BYTES: usize = 64 << 20;
+/// Once this much waits to be written, the queues that write hold back their publishers.
+const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
 
 /// The memory of all backlogs, and its limits.
 pub struct Budget {
     used_bytes: CachePadded<AtomicUsize>,
-    max_bytes: usize,
-    ceiling_bytes: usize,
-    max_queue_bytes: usize,
+    store: Arc<Status>,
+    limits: Limits,
 }
 
 impl Budget {
     /// With nothing used.
-    pub fn new(limits: &Limits) -> Arc<Budget> {
-        let Limits { max_backlog_bytes: max_bytes, max_queue_bytes, .. } = *limits;
-        let ceiling_bytes =
-            max_bytes.saturating_mul(2).saturating_add(CEILING_SLACK_BYTES.max(2 * limits.max_message_bytes));
-        Arc::new(Budget { used_bytes: CachePadded::default(), max_bytes, ceiling_bytes, max_queue_bytes })
+    pub fn new(limits: &Limits, store: Arc<Status>) -> Arc<Budget> {
+        Arc::new(Budget { used_bytes: CachePadded::default(), store, limits: *limits })
     }
 
     /// Checks that copying `bytes` to each of `queues` is safe.
     ///
-    /// Holding publishers back cannot stop a stream of new ones, nor large messages for many queues
-    /// that are not yet full. So past twice the budget, only small messages for queues that are not
-    /// full are taken, and the others are sent back.
+    /// Holding publishers back cannot stop one large message for a thousand queues, nor a stream of
+    /// new publishers while the disk takes nothing. So past the ceiling, only small messages for
+    /// queues that are not full are taken, and the others are sent back.
     #[inline(always)]
     pub fn admit(&self, bytes: usize, queues: usize, any_is_full: impl FnOnce() -> bool) -> Result<(), Limit> {
-        let (needed, ceiling) = (self.used_bytes.load(Relaxed) + bytes * queues, self.ceiling_bytes);
+        let needed = self.used_bytes.load(Relaxed) + self.store.pending_bytes() + bytes * queues;
+        let ceiling = self.limits.max_memory_bytes;
         if needed <= ceiling || queues == 0 || bytes <= ALWAYS_ALLOWED_BYTES && !any_is_full() {
             return Ok(());
         }
-        Limit::check("the memory of all backlogs with this message", needed, ceiling, "--max-backlog-bytes")
+        Limit::check("the memory of all queues with this message", needed, ceiling, "--max-memory-bytes")
+    }
+
+    /// Whether a backlog of `bytes` in memory may take `more` there.
+    #[inline]
+    pub(super) fn has_room(&self, bytes: usize, more: usize) -> bool {
+        bytes + more <= ALWAYS_ALLOWED_BYTES || self.used_bytes.load(Relaxed) + more <= self.limits.max_backlog_bytes
+    }
+
+    /// The most that a queue may hold which keeps only the newest, and so never uses the disk for room.
+    pub(super) fn max_newest_bytes(&self) -> usize {
+        self.limits.max_backlog_bytes.max(ALWAYS_ALLOWED_BYTES)
     }
 
     /// A gauge for a new queue.
     pub fn gauge(self: &Arc<Self>) -> Arc<Gauge> {
-        Arc::new(Gauge { bytes: AtomicUsize::new(0), budget: self.clone() })
+        let (memory_bytes, state, jam) = Default::default();
+        Arc::new(Gauge { memory_bytes, state, jam, budget: self.clone() })
     }
 }
 
-/// The memory of one backlog. Its own router sets it, and any may read it.
+/// What a queue tells its gauge.
+#[derive(Default)]
+pub(super) struct Reading {
+    pub memory_bytes: usize,
+    /// The backlog, wherever it is.
+    pub backlog_bytes: usize,
+    pub over_limit: bool,
+    /// Whether its latest message went to the store.
+    pub writes: bool,
+    /// Whether messages pile up in memory behind others that are being read back.
+    pub awaits_reading: bool,
+    pub never_full: bool,
+}
+
+/// The bits of `Gauge::state`.
+mod state {
+    pub const OVER_LIMIT: u8 = 1;
+    pub const OVER_QUOTA: u8 = 2;
+    pub const WRITES: u8 = 4;
+    pub const SIZEABLE: u8 = 8;
+    pub const AWAITS_READING: u8 = 16;
+    pub const NEVER_FULL: u8 = 32;
+    /// Its dead letters have met a full queue.
+    pub const JAMMED: u8 = 64;
+}
+
+/// How full one queue is. Its own router sets it, and any may read it.
 pub struct Gauge {
-    bytes: AtomicUsize,
-    budget: Arc<Budget>,
+    memory_bytes: AtomicUsize,
+    state: AtomicU8,
+    /// The full queue in which its dead letters end up.
+    jam: Mutex<Weak<Gauge>>,
+    pub(super) budget: Arc<Budget>,
 }
 
 impl Gauge {
-    /// Returns whether it grew.
+    /// Returns whether the memory grew.
     #[inline]
-    pub(super) fn set(&self, bytes: usize) -> bool {
-        let before = self.bytes.load(Relaxed);
-        if bytes != before {
-            self.bytes.store(bytes, Relaxed);
-            self.budget.used_bytes.fetch_add(bytes.wrapping_sub(before), Relaxed);
+    pub(super) fn set(&self, reading: Reading) -> bool {
+        let bits = [
+            (state::OVER_LIMIT, reading.over_limit),
+            (state::OVER_QUOTA, reading.backlog_bytes > self.budget.limits.max_queue_bytes),
+            (state::WRITES, reading.writes),
+            (state::SIZEABLE, reading.backlog_bytes > ALWAYS_ALLOWED_BYTES),
+            (state::AWAITS_READING, reading.awaits_reading),
+            (state::NEVER_FULL, reading.never_full),
+        ];
+        let before = self.state.load(Relaxed);
+        let now = bits.into_iter().fold(before & state::JAMMED, |sum, (bit, set)| sum | (bit * u8::from(set)));
+        if now != before {
+            self.state.store(now, Relaxed);
         }
-        bytes > before
+        let (before, now) = (self.memory_bytes.load(Relaxed), reading.memory_bytes);
+        if now != before {
+            self.memory_bytes.store(now, Relaxed);
+            self.budget.used_bytes.fetch_add(now.wrapping_sub(before), Relaxed);
+        }
+        now > before
     }
 
     /// Whether the publishers that feed this queue must wait.
     #[inline]
     pub fn is_full(&self) -> bool {
-        let (bytes, budget) = (self.bytes.load(Relaxed), &self.budget);
-        bytes > budget.max_queue_bytes
-            || (bytes > ALWAYS_ALLOWED_BYTES && budget.used_bytes.load(Relaxed) > budget.max_bytes)
-    }
-}
-
-impl Drop for Gauge {
-    fn drop(&mut self) {
-        self.set(0);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn past_the_ceiling_only_small_messages_for_open_queues_are_taken() {
-        let budget = Budget::new(&Limits::default());
-        let hog = budget.gauge();
-        hog.set(budget.ceiling_bytes);
-        let takes = |bytes, queues, full| budget.admit(bytes, queues, || full).is_ok();
-        assert!(takes(100, 1000, false) && takes(1 << 20, 0, false));
-        assert!(!takes(100, 1, true) && !takes(1 << 20, 1, false));
+        self.state.load(Relaxed) & !state::SIZEABLE != 0 && self.fullness().is_some()
     }
 
-    #[test]
-    fn a_spent_budget_spares_small_queues_and_frees_the_others_when_it_recovers() {
-        let budget = Budget::new(&Limits { max_backlog_bytes: 1 << 20, ..Limits::default() });
-        let (hog, middling, small) = (budget.gauge(), budget.gauge(), budget.gauge());
-        hog.set(1 << 20);
-        middling.set(ALWAYS_ALLOWED_BYTES + 1);
-        small.set(ALWAYS_ALLOWED_BYTES);
-        assert!(hog.is_full() && middling.is_full() && !small.is_full());
-        drop(hog);
-        assert!(!middling.is_full());
+    /// Whether it has more than a length limit with the overflow `block` allows.
+    #[inline]
+    pub fn is_over_limit(&self) -> bool {
+        self.state.load(Relaxed) & state::OVER_LIMIT != 0
+    }
+
+    /// Why they must.
+    pub fn fullness(&self) -> Option<Fullness> {
+        self.own_fullness().or_else(|| self.jammed_by().map(|_| Fullness::DeadLetters))
+    }
+
+    fn own_fullness(&self) -> Option<Fullness> {
+        let (bits, store) = (self.state.load(Relaxed), &self.budget.store);
+        let has = |bit: u8| bits & bit != 0;
+        let disk_lags = || has(state::WRITES) && store.pending_bytes() > MAX_UNWRITTEN_BYTES;
+        match () {
+            _ if has(state::NEVER_FULL) && !disk_lags() => None,
+            _ if has(state::OVER_LIMIT) => Some(Fullness::Limit),
+            _ if has(state::OVER_QUOTA) => Some(Fullness::Quota),
+            _ if has(state::WRITES) && store.is_low() && (has(state::SIZEABLE) || disk_lags()) => {
+                Some(Fullness::DiskSpace)
+            }
+            _ => (has(state::AWAITS_READING) || disk_lags()).then_some(Fullness::DiskSpeed),
+        }
+    }
+
+    fn jammed_by(&self) -> Option<Arc<Gauge>> {
+        let jammed = self.state.load(Relaxed) & (state::JAMMED | state::NEVER_FULL) == state::JAMMED;
+        jammed.then(|| self.jam().upgrade())?.filter(|cause| cause.own_fullness().is_some())
+    }
+
+    /// Makes this queue full for as long as `target` is, which took its dead letter. Only the queue
+    /// at the end of a chain is noted, so a cycle cannot keep itself full. Called by its own router.
+    pub fn jam_behind(&self, target: &Arc<Gauge>) {
+        *self.jam() = Arc::downgrade(&target.jammed_by().unwrap_or_else(|| target.clone()));
+        self.state.fetch_or(state::JAMMED, Relaxed);
+    }
+
+    fn jam(&self) -> MutexGuard<'_, Weak<Gauge>> {
+        self.jam.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,189 +1,259 @@
-//! One queue's state machine. It has no threads and no I/O: consumers are behind [`Outlet`].
+//! One queue's state machine, with RabbitMQ's rules. It has no threads and no I/O: consumers are
+//! behind [`Outlet`], and the clock, the store and dead-letter routing behind [`Services`].
 //!
-//! A message goes straight to a consumer if the backlog is empty and one has room. Otherwise it
-//! joins the backlog, so order is kept. A queue never refuses a message: when it is full, the router
-//! holds back the publishers that feed it.
+//! A message goes straight to a consumer if none is waiting and one has room. Otherwise it waits in
+//! the lane of its priority. Each consumer's ledger says what it holds, and the books count what leaves.
+//! A queue refuses a message only by its own rules: when it is full, the router holds back its publishers.
+//!
+//! A plain queue with one consumer and no backlog is *direct*: it only counts what passes through,
+//! and every other operation starts by entering those messages in the ledger.
 
+mod arriving;
 mod backlog;
+mod books;
 mod budget;
+mod consumers;
+mod lane;
+mod ledger;
+mod newest;
 mod parcel;
+mod services;
+mod serving;
+mod settling;
 
 pub use backlog::Backlog;
 pub use budget::{Budget, Gauge};
-pub use parcel::{Parcel, Pooled, RouteName};
+pub use consumers::{Consumer, Outlet, Terms};
+pub use lane::Lane;
+pub use parcel::{Held, NEVER, Parcel, Pooled, RouteName, Stamp};
+pub use services::{Clock, Dying, Services};
+pub use serving::Got;
 
-use ringway_ipc::QueueCounts;
+use crate::store::Recovered;
+use crate::topology::{Overflow, QueueId, QueueRules, VhostId};
+use books::Books;
+use budget::Reading;
+use consumers::Consumers;
+use ledger::Portion;
+use ringway_ipc::shm::frame::flag;
+use ringway_ipc::{QueueCounts, Refusal};
 use std::sync::Arc;
 
-/// The unsettled messages that each consumer may hold while a queue has several. Enough to hide the
-/// trip to the router, and few enough that a slow worker does not hoard jobs.
-const SHARED_CREDIT: u64 = 32;
-
-/// One consumer, as its queue sees it.
-pub trait Outlet {
-    /// What the outlets of one router share.
-    type Context;
-
-    /// Takes as many leading messages of `parcel` as it has room for, and returns their number.
-    fn offer(&mut self, parcel: Parcel<'_>, context: &mut Self::Context) -> usize;
-    /// Takes the one message of `parcel` if it has room and holds fewer than `credit` unsettled.
-    fn offer_within(&mut self, credit: u64, parcel: Parcel<'_>, context: &mut Self::Context) -> bool;
-    /// How many messages it has taken, and how many of those are settled.
-    fn taken_and_settled(&mut self, context: &Self::Context) -> (u64, u64);
+/// What never changes about a queue.
+pub struct Identity {
+    pub id: QueueId,
+    pub vhost: VhostId,
+    pub name: Arc<str>,
+    pub store_id: u64,
+    pub durable: bool,
+    pub gauge: Arc<Gauge>,
 }
 
 /// A queue.
 pub struct Queue<O> {
-    outlets: Vec<O>,
-    /// Whose turn it is.
-    next_outlet: usize,
-    backlog: Backlog,
-    gauge: Arc<Gauge>,
-    routed: u64,
-    purged: u64,
-    settled_by_former_outlets: u64,
+    direct: bool,
+    /// The flags of messages that must not pass directly.
+    attended_flags: u8,
+    /// The messages that have passed directly, and are not yet in the ledger.
+    passed: u64,
+    consumers: Consumers<O>,
+    /// Set from the first arrival that is not direct until [`Queue::serve`].
+    stirred: bool,
+    /// Whether the latest such arrival went to the store.
+    writes: bool,
+    /// The memory of the consumers' ledgers, when they were last served.
+    held_bytes: usize,
+    /// By rising priority. Each is made when it is first needed.
+    lanes: Vec<Lane>,
+    books: Books,
+}
+
+/// Messages that have left a queue, for the caller to free where that holds nobody up.
+#[derive(Default)]
+pub struct Remains {
+    pub count: u64,
+    _lanes: Vec<Lane>,
 }
 
 impl<O: Outlet> Queue<O> {
-    /// An empty queue that reports the size of its backlog to `gauge`.
-    pub fn new(gauge: Arc<Gauge>) -> Self {
-        Queue {
-            outlets: Vec::new(),
-            next_outlet: 0,
-            backlog: Backlog::default(),
-            gauge,
-            routed: 0,
-            purged: 0,
-            settled_by_former_outlets: 0,
-        }
+    /// A queue with the messages that the store `found` for it.
+    pub fn new(identity: Arc<Identity>, rules: Arc<QueueRules>, found: &[Recovered]) -> Self {
+        let mut lanes = Vec::from_iter(found.iter().map(Lane::recovered));
+        lanes.sort_by_key(|lane| lane.log.priority);
+        let newest = (rules.keep_newest.is_some() || rules.newest_per_key).then(Box::default);
+        let counts = QueueCounts { routed: found.iter().map(|log| log.messages).sum(), ..QueueCounts::default() };
+        let mut queue = Queue {
+            direct: false,
+            attended_flags: flag::EXPIRES | if identity.durable { flag::PERSISTENT } else { 0 },
+            passed: 0,
+            consumers: Consumers::new(rules.single_active),
+            stirred: false,
+            writes: false,
+            held_bytes: 0,
+            lanes,
+            books: Books { identity, rules: rules.clone(), counts, newest, missed: 0 },
+        };
+        queue.set_rules(rules);
+        queue
     }
 
-    /// The size of the backlog, for any thread to read.
+    pub fn identity(&self) -> &Arc<Identity> {
+        &self.books.identity
+    }
+
+    /// How full it is, for any thread to read.
+    #[inline(always)]
     pub fn gauge(&self) -> &Arc<Gauge> {
-        &self.gauge
+        &self.books.identity.gauge
     }
 
-    /// The consumers.
+    /// Follows a change of policy. Messages keep the deadlines that they have.
+    pub fn set_rules(&mut self, rules: Arc<QueueRules>) {
+        self.enter_passed();
+        self.books.rules = rules;
+        self.consumers.ruled = self.is_limited()
+            || self.books.rules.message_ttl_ms.is_some()
+            || self.books.rules.max_priority > 0
+            || self.books.newest.is_some();
+        self.take_stock();
+    }
+
+    /// Its consumers and getters. Their counts are up to date after [`Queue::serve`] or [`Queue::counts`].
     #[inline(always)]
-    pub fn outlets(&mut self) -> &mut [O] {
-        &mut self.outlets
+    pub fn consumers(&mut self) -> &mut [Consumer<O>] {
+        &mut self.consumers.all
     }
 
-    /// Whether any message is waiting.
-    #[inline(always)]
-    pub fn has_backlog(&self) -> bool {
-        self.backlog.count() > 0
-    }
-
-    /// Whether messages are waiting for a consumer to make room.
-    #[inline(always)]
-    pub fn awaits_room(&self) -> bool {
-        self.has_backlog() && !self.outlets.is_empty()
-    }
-
-    /// [`Queue::enqueue`] for the commonest case: nothing waits, and the only consumer takes the one
-    /// message that `give` has for it. Returns false, having done nothing, in any other.
-    #[inline(always)]
-    pub fn pass_through(&mut self, give: impl FnOnce(&mut O) -> bool) -> bool {
-        let passed = self.outlets.len() == 1 && !self.has_backlog() && give(&mut self.outlets[0]);
-        self.routed += u64::from(passed);
-        passed
-    }
-
-    /// Adds messages. Returns whether the backlog took more memory for them.
-    #[inline(always)]
-    pub fn enqueue(&mut self, parcel: Parcel<'_>, context: &mut O::Context) -> bool {
-        self.routed += parcel.count() as u64;
-        let dealt =
-            if self.has_backlog() { 0 } else { deal(&mut self.outlets, &mut self.next_outlet, parcel, context) };
-        dealt < parcel.count() && self.hold(parcel.part(dealt, parcel.count() - dealt))
-    }
-
-    #[inline(never)]
-    fn hold(&mut self, parcel: Parcel<'_>) -> bool {
-        self.backlog.push(parcel);
-        self.gauge.set(self.backlog.bytes())
-    }
-
-    /// Moves about `max_bytes` at most from the backlog to consumers. Returns the number of messages.
-    pub fn drain(&mut self, max_bytes: usize, context: &mut O::Context) -> usize {
-        let (mut bytes, mut count) = (0, 0);
-        while bytes < max_bytes {
-            match self.backlog.take_front(|parcel| deal(&mut self.outlets, &mut self.next_outlet, parcel, context)) {
-                (0, _) => break,
-                (taken, taken_bytes) => (count, bytes) = (count + taken, bytes + taken_bytes),
-            }
+    /// Adds a consumer or a getter, or gives it back if it may not join.
+    pub fn attach(&mut self, outlet: O, terms: Terms) -> Result<(), (Refusal, Box<O>)> {
+        if let Err(refusal) = self.consumers.check_may_join(&self.books.identity.name, terms) {
+            return Err((refusal, Box::new(outlet)));
         }
-        self.gauge.set(self.backlog.bytes());
-        count
+        self.enter_passed();
+        self.consumers.add(outlet, if self.books.newest.is_some() { terms.for_newest() } else { terms });
+        self.take_stock();
+        Ok(())
     }
 
-    /// Adds a consumer.
-    pub fn attach(&mut self, outlet: O) {
-        self.outlets.push(outlet);
+    /// Deals nothing more to the consumer at `index`. It can still settle what it has.
+    pub fn cancel(&mut self, index: usize) {
+        self.enter_passed();
+        self.consumers.cancel(index);
+        self.take_stock();
     }
 
-    /// Removes the consumer at `index`. What `unsettled` finds in it goes to the front of the queue.
-    pub fn detach(&mut self, index: usize, context: &O::Context, unsettled: impl FnOnce(&mut O) -> Backlog) -> O {
-        let mut outlet = self.outlets.remove(index);
-        let unsettled = unsettled(&mut outlet);
-        self.settled_by_former_outlets += outlet.taken_and_settled(context).0 - unsettled.count();
-        self.backlog.prepend(unsettled);
-        self.gauge.set(self.backlog.bytes());
-        outlet
+    /// The number of consumers, without getters and those that are cancelled.
+    pub fn subscribers(&self) -> usize {
+        self.consumers.subscribed().count()
     }
 
-    /// Takes out the backlog, for the caller to free where that holds nobody up.
-    pub fn purge(&mut self) -> Backlog {
-        self.purged += self.backlog.count();
-        self.gauge.set(0);
-        std::mem::take(&mut self.backlog)
+    /// Takes out the ready messages.
+    pub fn purge(&mut self, context: &mut O::Context, services: &mut Services) -> Remains {
+        self.collect_all(context, services);
+        let (count, mut newest) = (self.ready(), self.books.newest.as_mut());
+        let mut forget = |sequence| newest.iter_mut().for_each(|newest| newest.remove(sequence));
+        let lanes = self.lanes.iter_mut().map(|lane| lane.purge(services, &mut forget)).collect();
+        self.books.counts.purged += count;
+        self.writes = false;
+        self.take_stock();
+        Remains { count, _lanes: lanes }
     }
 
-    /// Ends the queue, and returns its consumers and its backlog.
-    pub fn dissolve(mut self) -> (Vec<O>, Backlog) {
-        let backlog = self.purge();
-        (self.outlets, backlog)
+    /// Ends the queue, and returns its consumers and its ready messages.
+    pub fn dissolve(self, services: &mut Services) -> (Vec<O>, Remains) {
+        self.lanes.iter().for_each(|lane| lane.delete_log(services));
+        self.gauge().set(Reading { never_full: true, ..Reading::default() });
+        let remains = Remains { count: self.ready(), _lanes: self.lanes };
+        (self.consumers.all.into_iter().map(|consumer| consumer.outlet).collect(), remains)
+    }
+
+    /// Tells the store all that it needs for the next start.
+    pub fn wind_up(&mut self, context: &mut O::Context, services: &mut Services) {
+        self.collect_all(context, services);
+        self.lanes.iter().for_each(|lane| lane.mark_seen(services));
+    }
+
+    /// The ready messages of a queue that keeps only the newest.
+    pub fn newest(&self) -> impl Iterator<Item = Parcel<'_>> {
+        self.lanes.iter().flat_map(Lane::inserted)
     }
 
     /// The counts, as of now.
-    pub fn counts(&mut self, context: &O::Context) -> QueueCounts {
-        let (taken, settled) = (self.outlets.iter_mut().map(|outlet| outlet.taken_and_settled(context)))
-            .fold((0, 0), |sum, (taken, settled)| (sum.0 + taken, sum.1 + settled));
+    pub fn counts(&mut self, context: &mut O::Context, services: &mut Services) -> QueueCounts {
+        self.collect_all(context, services);
+        self.serve(context, services);
         QueueCounts {
-            routed: self.routed,
-            settled: self.settled_by_former_outlets + settled,
-            ready: self.backlog.count(),
-            in_flight: taken - settled,
-            purged: self.purged,
-            consumers: self.outlets.len() as u64,
-            backlog_bytes: self.backlog.bytes() as u64,
-            full: self.gauge.is_full().then_some(ringway_ipc::Fullness::Quota),
-            ..Default::default()
+            ready: self.ready(),
+            in_flight: self.consumers.all.iter().map(Consumer::in_flight).sum(),
+            consumers: self.subscribers() as u64,
+            backlog_bytes: self.lanes.iter().map(Lane::memory_bytes).sum::<usize>() as u64,
+            disk_bytes: self.lanes.iter().map(Lane::disk_bytes).sum::<usize>() as u64,
+            full: self.gauge().fullness(),
+            ..self.books.counts
         }
     }
-}
 
-/// Gives leading messages of `parcel` to consumers, and returns their number.
-#[inline(always)]
-fn deal<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: Parcel<'_>, context: &mut O::Context) -> usize {
-    match outlets {
-        [only] => only.offer(parcel, context),
-        _ => deal_in_turn(outlets, next, parcel, context),
+    #[inline(always)]
+    fn ready(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.count).sum()
     }
-}
 
-#[inline(never)]
-fn deal_in_turn<O: Outlet>(outlets: &mut [O], next: &mut usize, parcel: Parcel<'_>, context: &mut O::Context) -> usize {
-    let (mut dealt, mut refusals) = (0, 0);
-    while dealt < parcel.count() && refusals < outlets.len() {
-        let turn = if *next < outlets.len() { *next } else { 0 };
-        *next = turn + 1;
-        if outlets[turn].offer_within(SHARED_CREDIT, parcel.part(dealt, 1), context) {
-            (dealt, refusals) = (dealt + 1, 0);
-        } else {
-            refusals += 1;
+    #[inline(always)]
+    fn is_limited(&self) -> bool {
+        self.books.rules.max_length.is_some() || self.books.rules.max_length_bytes.is_some()
+    }
+
+    /// How far the ready messages are below the limits: in number, and in the bytes of their bodies.
+    #[inline]
+    fn headroom(&self) -> (i64, i64) {
+        let left = |limit: Option<u64>, used: u64| limit.map_or(i64::MAX, |limit| limit as i64 - used as i64);
+        let body_bytes = self.lanes.iter().map(|lane| lane.body_bytes).sum();
+        (left(self.books.rules.max_length, self.ready()), left(self.books.rules.max_length_bytes, body_bytes))
+    }
+
+    #[inline(always)]
+    fn is_over_limit(&self, overflow: Overflow) -> bool {
+        self.is_limited() && self.books.rules.overflow == overflow && matches!(self.headroom(), (..0, _) | (_, ..0))
+    }
+
+    /// The place in `lanes` of the lane for `priority`.
+    #[inline(always)]
+    fn lane_index(&mut self, priority: u8) -> usize {
+        self.lanes.binary_search_by_key(&priority, |lane| lane.log.priority).unwrap_or_else(|index| {
+            self.lanes.reserve_exact(1);
+            self.lanes.insert(index, Lane::new(self.books.log(priority)));
+            index
+        })
+    }
+
+    /// Enters the messages that passed directly in the books, as if each had been dealt.
+    #[inline(always)]
+    fn enter_passed(&mut self) {
+        if let count @ 1.. = std::mem::take(&mut self.passed) {
+            let index = self.lane_index(0);
+            let stamp = self.lanes[index].next_stamp(NEVER);
+            self.lanes[index].number(count);
+            self.books.counts.routed += count;
+            self.consumers.all[0].ledger.add(Portion { stamp, count: count as usize, logged: false }, None);
         }
     }
-    dealt
+
+    /// Ends every operation. Returns whether the queue has taken more memory.
+    #[inline]
+    fn take_stock(&mut self) -> bool {
+        let mut reading = Reading {
+            over_limit: self.is_over_limit(Overflow::Block),
+            writes: self.writes,
+            never_full: self.books.newest.is_some(),
+            ..Reading::default()
+        };
+        for lane in &self.lanes {
+            reading.memory_bytes += lane.memory_bytes();
+            reading.backlog_bytes += lane.memory_bytes() + lane.disk_bytes();
+            reading.awaits_reading |= lane.awaits_reading();
+        }
+        reading.memory_bytes += self.held_bytes;
+        self.direct = self.consumers.is_one_without_limit() && self.ready() == 0;
+        self.gauge().set(reading)
+    }
 }

@@ -1,6 +1,6 @@
 //! Messages on their way through a router.
 
-use ringway_ipc::shm::frame::{Metadata, PooledRun, Run};
+use ringway_ipc::shm::frame::{Header, Metadata, PooledRun, Run, split_hidden};
 use std::sync::Arc;
 
 /// What a route id stands for.
@@ -58,12 +58,99 @@ impl<'a> Parcel<'a> {
         Parcel::new(self.run.part(first, count), self.route)
     }
 
-    /// Exchange, key and properties. `None` if the metadata is cut short.
+    /// All but the first `count` messages, if any are left.
     #[inline(always)]
-    pub fn metadata(&self) -> Option<Metadata<'a>> {
-        match self.route {
-            Some(route) => Some(route.with(self.run.metadata)),
-            None => Metadata::parse(self.run.metadata),
+    pub fn after(&self, count: usize) -> Option<Parcel<'a>> {
+        match count {
+            0 => Some(*self),
+            _ => (count < self.count()).then(|| self.part(count, self.count() - count)),
         }
+    }
+
+    /// The first `count` messages, at least 1.
+    #[inline(always)]
+    pub fn first(&self, count: usize) -> Parcel<'a> {
+        if count < self.count() { self.part(0, count) } else { *self }
+    }
+
+    /// The same messages with more [`flag`](ringway_ipc::shm::frame::flag)s.
+    #[inline(always)]
+    pub fn flagged(&self, flags: u8) -> Parcel<'a> {
+        Parcel::new(Run { header: self.run.header.with_flags(flags), ..self.run }, self.route)
+    }
+
+    /// Whether the messages have any of `flags`.
+    #[inline(always)]
+    pub fn has(&self, flags: u8) -> bool {
+        self.run.header.flags() & flags != 0
+    }
+
+    /// Exchange, key and properties, as consumers see them. All are empty if the metadata is cut short.
+    #[inline]
+    pub fn visible_metadata(&self) -> Metadata<'a> {
+        let (visible, _) = split_hidden(self.run.metadata, self.run.header.flags());
+        match self.route {
+            Some(route) => route.with(visible),
+            None => Metadata::parse(visible).unwrap_or_default(),
+        }
+    }
+
+    /// The same as they were published, with any `BCC` header.
+    #[inline]
+    pub fn metadata(&self) -> Metadata<'a> {
+        let (visible, (_, hidden)) =
+            (self.visible_metadata(), split_hidden(self.run.metadata, self.run.header.flags()));
+        Metadata { properties: hidden.unwrap_or(visible.properties), ..visible }
+    }
+}
+
+/// A parcel with a copy of its own.
+pub struct Held {
+    header: Header,
+    route: Option<Arc<RouteName>>,
+    /// The metadata, then the bodies.
+    bytes: Vec<u8>,
+    step: u32,
+    count: u32,
+}
+
+impl Held {
+    pub fn copy(Parcel { run, route, .. }: Parcel<'_>) -> Held {
+        let mut bytes = Vec::with_capacity(run.metadata.len() + run.bodies.size());
+        bytes.extend_from_slice(run.metadata);
+        run.bodies.append_to(&mut bytes);
+        Held { header: run.header, route: route.cloned(), bytes, step: run.step as u32, count: run.count as u32 }
+    }
+
+    pub fn parcel(&self) -> Parcel<'_> {
+        let (metadata, bodies) = self.bytes.split_at(self.header.metadata_len());
+        let (step, count) = (self.step as usize, self.count as usize);
+        Parcel::new(Run { header: self.header, metadata, bodies: bodies.into(), step, count }, self.route.as_ref())
+    }
+
+    /// About the memory that it takes, with its entry in a map.
+    pub fn footprint(&self) -> usize {
+        2 * size_of::<Held>() + self.bytes.len()
+    }
+}
+
+/// Where the first message of a run stands in its queue. Those after it have the next sequence numbers.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+pub struct Stamp {
+    /// Counts the queue's messages of this priority, and so is the position that a requeue returns to.
+    pub sequence: u64,
+    /// When it expires, by the [`Clock`](super::Clock), or [`NEVER`].
+    pub deadline: u64,
+    pub priority: u8,
+}
+
+/// The deadline of a message that has no time to live.
+pub const NEVER: u64 = u64::MAX;
+
+impl Stamp {
+    /// That of the message `count` further on.
+    #[inline(always)]
+    pub fn after(self, count: usize) -> Stamp {
+        Stamp { sequence: self.sequence + count as u64, ..self }
     }
 }

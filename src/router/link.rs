@@ -4,20 +4,24 @@
 //! the queues of the messages after it. A router drains its incoming links on every turn, whatever
 //! state its queues are in, so two routers never wait for each other.
 
-use super::Doorbell;
+use super::replies::Sender;
 use super::rings::RingSizes;
+use super::{BATCH_BYTES, Doorbell};
 use crate::topology::QueueId;
-use ringway_ipc::shm::frame::{Header, Run, kind};
+use crossbeam::queue::SegQueue;
+use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run, kind};
 use ringway_ipc::shm::ring::{Reader, Writer, before};
 use ringway_ipc::shm::signals::Fence;
 use std::io;
+use std::sync::Arc;
 
 /// Creates a link to the router that `doorbell` wakes.
 pub fn link(sizes: &RingSizes, doorbell: Doorbell, fence: Fence) -> io::Result<(LinkOut, LinkIn)> {
     let (writer, reader) = sizes.link()?;
+    let senders = Arc::new(SegQueue::new());
     Ok((
-        LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new() },
-        LinkIn { reader, targets: Vec::new(), encoded_targets: Vec::new() },
+        LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new(), senders: senders.clone() },
+        LinkIn { reader, targets: Vec::new(), encoded_targets: Vec::new(), senders, sender: None },
     ))
 }
 
@@ -30,6 +34,8 @@ pub struct LinkOut {
     current: Vec<QueueId>,
     /// The other router's share of the targets of the run in hand.
     pub staged: Vec<QueueId>,
+    /// One for each `SENDER` frame.
+    senders: Arc<SegQueue<Sender>>,
 }
 
 impl LinkOut {
@@ -39,7 +45,7 @@ impl LinkOut {
 
     /// Whether `run` can go to the staged targets now.
     pub fn reserve(&mut self, run: &Run<'_>) -> bool {
-        let bytes = self.targets_header().stride() + run.bytes();
+        let bytes = self.targets_header().stride() + HEADER_BYTES + run.bytes();
         bytes <= self.writer.room() || {
             let has_room = self.writer.make_room(bytes, self.released());
             self.writer.commit();
@@ -49,13 +55,17 @@ impl LinkOut {
     }
 
     /// Sends `run` to the staged targets, after a successful [`LinkOut::reserve`].
-    pub fn send(&mut self, run: &Run<'_>) {
+    pub fn send(&mut self, run: &Run<'_>, sender: Option<&Sender>) {
         if self.staged != self.current {
             let header = self.targets_header();
             let (slots, _) = self.writer.claim_body(header).as_chunks_mut();
             slots.iter_mut().zip(&self.staged).for_each(|(slot, queue)| *slot = queue.0.to_ne_bytes());
             self.writer.append(header);
             self.current.clone_from(&self.staged);
+        }
+        if let Some(sender) = sender {
+            self.senders.push(sender.clone());
+            self.writer.append(Header::new(kind::SENDER, 0, 0, 0, 0));
         }
         self.writer.append_run(run);
     }
@@ -94,18 +104,30 @@ pub struct LinkIn {
     pub reader: Reader,
     pub targets: Vec<QueueId>,
     encoded_targets: Vec<u8>,
+    senders: Arc<SegQueue<Sender>>,
+    /// Whose the next run is.
+    pub sender: Option<Sender>,
 }
 
 impl LinkIn {
     /// Acts on the next frame if it is no message.
     pub fn obey(&mut self, header: Header) {
-        if header.kind() == kind::WRAP {
-            return self.reader.wrap();
+        match header.kind() {
+            kind::WRAP => return self.reader.wrap(),
+            kind::SENDER => self.sender = self.senders.pop(),
+            _ => {
+                self.encoded_targets.clear();
+                self.reader.frame(header).body().append_to(&mut self.encoded_targets);
+                self.targets.clear();
+                let ids = self.encoded_targets.as_chunks().0.iter();
+                self.targets.extend(ids.map(|&bytes| QueueId(u32::from_ne_bytes(bytes))));
+            }
         }
-        self.encoded_targets.clear();
-        self.reader.frame(header).body().append_to(&mut self.encoded_targets);
-        self.targets.clear();
-        self.targets.extend(self.encoded_targets.as_chunks().0.iter().map(|&bytes| QueueId(u32::from_ne_bytes(bytes))));
         self.reader.advance(header.stride());
+    }
+
+    /// The most bytes of the next run: those of its sender's messages, if it has one.
+    pub fn max_run_bytes(&self, header: Header) -> usize {
+        self.sender.as_ref().map_or(BATCH_BYTES, |sender| sender.count * header.stride())
     }
 }

@@ -4,6 +4,9 @@
 //! a client or for another router. The control thread changes a router only by handing it a job,
 //! which runs between batches.
 
+mod agenda;
+mod confirms;
+mod dead_letters;
 mod doorbell;
 mod inlet;
 mod jobs;
@@ -15,19 +18,22 @@ mod outlet;
 mod pace;
 mod pool;
 mod queues;
+mod replies;
+mod returns;
 mod rings;
 mod run;
 mod switch;
 
 pub use doorbell::{Doorbell, Porch};
 pub use inlet::{Inlet, Origin};
+pub use jobs::Holding;
 pub use laps::MIN_LAP_BYTES;
 pub use mailbox::Mailbox;
 pub use outlet::Outlet;
 pub use queues::Slot;
 pub use rings::{INGRESS_LAP_BYTES, RingSizes};
 
-use crate::queue::Budget;
+use crate::queue::{Budget, Services};
 use crate::routing::Tables;
 use crate::settings::Limits;
 use link::LinkIn;
@@ -66,6 +72,7 @@ pub struct Router {
     next_cold: usize,
     links: Vec<LinkIn>,
     switch: Switch,
+    dead_letters: dead_letters::DeadLetters,
     mailbox: Arc<Mailbox>,
     job: Option<mailbox::Job>,
     faults: UnboundedSender<Fault>,
@@ -77,9 +84,10 @@ pub struct Router {
 }
 
 impl Router {
-    /// Makes one router for each of `mailboxes`, all linked to each other. Each comes with its pool's descriptor.
+    /// Makes one router for each of `mailboxes` and `services`, all linked to each other. Each comes with its pool's descriptor.
     pub fn fleet(
         mailboxes: &[Arc<Mailbox>],
+        services: Vec<Services>,
         limits: &Limits,
         budget: &Arc<Budget>,
         fence: Fence,
@@ -95,13 +103,15 @@ impl Router {
                 incoming[to].push(receiver);
             }
         }
-        let routers = mailboxes.iter().zip(incoming).zip(outgoing).map(|((mailbox, links), outgoing)| {
+        let routers = mailboxes.iter().zip(incoming).zip(outgoing).zip(services);
+        let routers = routers.map(|(((mailbox, links), outgoing), services)| {
             let laps = laps::Laps::new(limits.max_ring_bytes / mailboxes.len());
             let (pool, descriptor) = pool::Pool::new()?;
             let queues = queues::Queues::new(
                 outgoing,
                 budget.clone(),
                 outlet::Context { laps, pool, congested: false, faults: Vec::new() },
+                services,
             );
             let router = Router {
                 inlets: Vec::new(),
@@ -109,6 +119,7 @@ impl Router {
                 next_cold: 0,
                 links,
                 switch: Switch::new(Tables::new(limits.max_topic_cache_bytes), queues, limits.max_message_bytes),
+                dead_letters: Default::default(),
                 mailbox: mailbox.clone(),
                 job: None,
                 faults: faults.clone(),
@@ -141,7 +152,9 @@ impl Router {
         for link in &mut self.links {
             worked |= link.reader.has_frame() && self.switch.drain_link(link) > 0;
         }
-        worked |= self.switch.queues.drain_backlogs(all) > 0;
+        worked |= self.switch.queues.attend(all);
+        worked |= !self.paused && self.dead_letters.work(&mut self.switch);
+        self.switch.queues.services.store.submit();
         if self.job.is_some() || self.mailbox.has_job() {
             worked |= self.work_on_job();
         }

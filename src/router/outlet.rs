@@ -1,21 +1,23 @@
 //! The router's end of a delivery ring.
 //!
-//! The ring itself is the record of what is unsettled: the consumer cannot write it, and if the
-//! consumer goes, the router reads the frames back. The consumer's released position is not trusted
+//! For a consumer that settles in order, the ring has the only copy of what is unsettled: the consumer
+//! cannot write it, and if the consumer goes, the router reads the frames back. The consumer's released position is not trusted
 //! to lie on a frame boundary. The router notes boundaries of its own as it writes, reuses space
 //! only up to such a checkpoint, and starts every walk from one.
 
 use super::laps::{Lap, Laps};
 use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
-use crate::queue::{self, Backlog, Parcel, Pooled, RouteName};
+use crate::queue::{self, Parcel, Pooled, RouteName};
 use foldhash::HashMap;
-use ringway_ipc::shm::frame::{Header, PooledRun, Run, align, flag, kind};
+use ringway_ipc::shm::frame::{Header, PooledRun, Run, align, kind};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::shm::ring::{Corrupt, Writer, before};
 use ringway_ipc::shm::signals::{Fence, notice};
+use ringway_ipc::shm::verdicts::{Verdict, Verdicts};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A lap has about this many checkpoints. Space comes back in steps of that size.
 const CHECKPOINTS_PER_LAP: usize = 8;
@@ -51,6 +53,9 @@ pub struct Outlet {
     /// The last checkpoint that the consumer is known to have passed, and those after it.
     passed: Checkpoint,
     ahead: VecDeque<Checkpoint>,
+    /// The most messages that the consumer has been found to have released.
+    released: u64,
+    verdicts: Option<Verdicts>,
     lap: Lap,
     has_wrapped: bool,
     has_lagged: bool,
@@ -60,7 +65,7 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(writer: Writer, fence: Fence, client: ClientId, id: HandleId) -> Outlet {
+    pub fn new(writer: Writer, verdicts: Option<Verdicts>, fence: Fence, client: ClientId, id: HandleId) -> Outlet {
         Outlet {
             passed: Checkpoint { position: writer.position(), taken: 0 },
             writer,
@@ -71,6 +76,8 @@ impl Outlet {
             former_routes: VecDeque::new(),
             leases: VecDeque::new(),
             ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
+            released: 0,
+            verdicts,
             lap: Lap::default(),
             has_wrapped: false,
             has_lagged: false,
@@ -106,7 +113,7 @@ impl Outlet {
         self.writer.signals().attention.0.reader_asleep.wake();
     }
 
-    /// Asks the consumer to ring the doorbell when it next makes room.
+    /// Asks the consumer to ring the doorbell when it next makes room or gives a verdict.
     pub fn set_router_asleep(&self, asleep: bool) {
         self.writer.signals().writer_asleep.0.set(asleep);
     }
@@ -119,28 +126,34 @@ impl Outlet {
         context.laps.close(&mut self.lap);
     }
 
-    /// Copies out the messages that are not settled. Those before `unseen_from` count as redelivered.
-    pub fn unsettled(&mut self, unseen_from: Option<u64>, context: &Context) -> Backlog {
-        self.writer.commit();
-        let released = self.catch_up().unwrap_or(self.passed.position);
-        let (mut backlog, mut metadata) = (Backlog::default(), Vec::new());
-        for (position, header, content) in
-            self.messages(&context.pool).filter(|&(position, ..)| !before(position, released))
-        {
-            metadata.clear();
-            content.slice(0, header.metadata_len()).append_to(&mut metadata);
-            let seen = unseen_from.is_none_or(|unseen_from| before(position, unseen_from));
-            let (id, flags) = (header.route(), header.flags() | if seen { flag::REDELIVERED } else { 0 });
-            let run = Run::single(
-                kind::MESSAGE,
-                id,
-                flags,
-                &metadata,
-                content.slice(align(metadata.len()), header.body_len()),
-            );
-            backlog.push(Parcel::new(run, self.route_at(position, id)));
+    /// The number of messages before a position that the consumer names.
+    pub fn messages_before(&mut self, position: u64, context: &Context) -> u64 {
+        self.walk_to(position, &context.pool).1
+    }
+
+    /// The last frame boundary at or before `position`, which may be any number, and the number of messages before that position.
+    #[inline]
+    fn walk_to(&mut self, position: u64, pool: &Pool) -> (Checkpoint, u64) {
+        self.commit();
+        if !before(position, self.writer.position()) {
+            return (Checkpoint { position: self.writer.position(), taken: self.taken }, self.taken);
         }
-        backlog
+        let mut at = self.passed;
+        while before(at.position, position) && at.position != self.writer.position() {
+            let (frame, after) = self.writer.frame_at(at.position);
+            let (count, stride) = match frame.header.kind() {
+                kind::POOLED => {
+                    let run = frame.pooled_run(pool.region().size()).expect("this router wrote the frame");
+                    (run.count as u64, run.header.stride())
+                }
+                other => (is_message(other).into(), frame.header.stride()),
+            };
+            if before(position, after) {
+                return (at, at.taken + count.min(position.wrapping_sub(at.position) / stride.max(1) as u64));
+            }
+            at = Checkpoint { position: after, taken: at.taken + count };
+        }
+        (at, at.taken)
     }
 
     fn route_at(&self, position: u64, id: u32) -> Option<&Arc<RouteName>> {
@@ -168,7 +181,7 @@ impl Outlet {
             next = position.wrapping_add(pooled.header.stride() as u64);
             Some((position, pooled.header, content))
         });
-        frames.filter(|(_, header, _)| header.kind() == kind::MESSAGE)
+        frames.filter(|(_, header, _)| is_message(header.kind()))
     }
 
     /// Gives up the leases that the consumer is done with, if it holds any.
@@ -202,23 +215,34 @@ impl Outlet {
         Ok(released)
     }
 
-    /// Like `catch_up`, but reports a corrupt ring, once. Returns whether the ring is sound.
-    fn catch_up_or_report(&mut self, context: &mut Context) -> bool {
-        if !self.corrupt
-            && let Err(corrupt) = self.catch_up()
-        {
-            self.corrupt = true;
-            self.writer.restrict_room(0);
-            context.faults.push(Fault { client: self.client, corrupt });
+    /// Like `catch_up`, but reports a corrupt ring, once.
+    #[inline]
+    fn catch_up_or_report(&mut self, context: &mut Context) -> Option<u64> {
+        let released = (!self.corrupt).then(|| self.catch_up())?;
+        released.map_err(|corrupt| self.report(corrupt, context)).ok()
+    }
+
+    #[cold]
+    fn report(&mut self, corrupt: Corrupt, context: &mut Context) {
+        self.corrupt = true;
+        self.writer.restrict_room(0);
+        context.faults.push(Fault { client: self.client, corrupt });
+    }
+
+    /// Appends a frame that is no message. Fails if there is no room.
+    fn tell(&mut self, frame: &Run<'_>, context: &mut Context) -> bool {
+        let has_room = frame.bytes() <= self.writer.room() || self.refill(frame.bytes(), context);
+        if has_room {
+            self.writer.append_run(frame);
         }
-        !self.corrupt
+        has_room
     }
 
     /// Tries to get room for a frame of `stride` bytes.
     #[inline(never)]
     fn refill(&mut self, stride: usize, context: &mut Context) -> bool {
         self.checkpoint();
-        if !self.catch_up_or_report(context) {
+        if self.catch_up_or_report(context).is_none() {
             return false;
         }
         let position = self.writer.position();
@@ -248,13 +272,12 @@ impl Outlet {
         if !self.routes.get(&id).is_some_and(|known| Arc::ptr_eq(known, route)) {
             let names = route.with(&[]).to_vec();
             let definition = Run::single(kind::ROUTE, id, 0, &names, [].as_slice().into());
-            if definition.bytes() > self.writer.room() && !self.refill(definition.bytes(), context) {
+            if !self.tell(&definition, context) {
                 return false;
             }
             if let Some(former) = self.routes.insert(id, route.clone()) {
                 self.former_routes.push_back((self.writer.position(), id, former));
             }
-            self.writer.append_run(&definition);
         }
         self.last_route = Arc::as_ptr(route).addr();
         true
@@ -305,20 +328,61 @@ impl queue::Outlet for Outlet {
         if self.take_at_once(&parcel.run) { parcel.count() } else { self.offer_in_parts(parcel.run, context) }
     }
 
-    fn offer_within(&mut self, credit: u64, parcel: Parcel<'_>, context: &mut Context) -> bool {
-        // With a checkpoint after each message, the passed one counts what is settled exactly.
-        self.checkpoint();
-        let has_credit = |outlet: &Outlet| outlet.taken - outlet.passed.taken < credit;
-        (has_credit(self) || self.catch_up_or_report(context) && has_credit(self)) && self.offer(parcel, context) == 1
+    #[inline]
+    fn released(&mut self, context: &mut Context) -> u64 {
+        if let Some(position) =
+            self.catch_up_or_report(context).filter(|&position| before(self.passed.position, position))
+        {
+            let (boundary, count) = self.walk_to(position, &context.pool);
+            (self.passed, self.released) = (boundary, self.released.max(count));
+        }
+        self.released = self.released.max(self.passed.taken);
+        self.released
     }
 
-    fn taken_and_settled(&mut self, context: &Context) -> (u64, u64) {
-        self.commit();
-        let released = self.catch_up().unwrap_or(self.passed.position);
-        let since_checkpoint =
-            self.messages(&context.pool).take_while(|&(position, ..)| before(position, released)).count();
-        (self.taken, self.passed.taken + since_checkpoint as u64)
+    #[inline]
+    fn verdict(&mut self, context: &mut Context) -> Option<Verdict> {
+        let verdict = self.verdicts.as_mut().filter(|_| !self.corrupt)?.read();
+        verdict.map_err(|corrupt| self.report(corrupt, context)).ok()?
     }
+
+    fn read_back(&mut self, context: &Context, mut each: impl FnMut(Parcel<'_>)) {
+        self.commit();
+        let mut metadata = Vec::new();
+        for (position, header, content) in
+            self.messages(&context.pool).skip((self.released - self.passed.taken) as usize)
+        {
+            metadata.clear();
+            content.slice(0, header.metadata_len()).append_to(&mut metadata);
+            let body = content.slice(align(metadata.len()), header.body_len());
+            let run = Run::single(kind::MESSAGE, header.route(), header.flags(), &metadata, body);
+            each(Parcel::new(run, self.route_at(position, header.route())));
+        }
+    }
+
+    fn withdraw(&mut self, tag: u64, context: &Context) {
+        self.commit();
+        let index = tag.checked_sub(self.passed.taken + 1);
+        let found = index.and_then(|index| self.messages(&context.pool).nth(index as usize));
+        if let Some((position, ..)) = found {
+            self.writer.supersede(position);
+        }
+    }
+
+    fn skipped(&self) -> u64 {
+        // Only a count, which the queue clamps.
+        self.writer.signals().skipped.0.load(Relaxed)
+    }
+
+    fn report_missed(&mut self, count: u64, context: &mut Context) -> bool {
+        self.tell(&Run::single(kind::MISSED, 0, 0, &[], count.to_ne_bytes().as_slice().into()), context)
+    }
+}
+
+/// Whether a frame of this kind has a tag.
+#[inline(always)]
+fn is_message(kind: u8) -> bool {
+    matches!(kind, kind::MESSAGE | kind::SUPERSEDED)
 }
 
 /// A consumer must not wait for a ring that nobody writes any more.

@@ -11,8 +11,8 @@ use std::os::fd::OwnedFd;
 /// The lap to which a publisher may grow its ring, and so about what it overshoots a full queue by.
 pub const INGRESS_LAP_BYTES: usize = 1 << 20;
 const LINK_LAP_BYTES: usize = 512 << 10;
-/// Covers headers, padding, and the wrapping of a returned message.
-const SLACK_BYTES: usize = 4096;
+/// Covers headers, padding, what dead-lettering adds, and the wrapping of a returned message.
+const SLACK_BYTES: usize = 16 << 10;
 
 /// The capacities of a daemon's rings. They are address space: only a ring's lap takes memory.
 #[derive(Clone, Copy)]
@@ -23,7 +23,8 @@ pub struct RingSizes {
 
 impl RingSizes {
     pub fn new(limits: &Limits) -> RingSizes {
-        let largest_frame = limits.max_message_bytes + MAX_METADATA_BYTES + SLACK_BYTES;
+        // Metadata with hidden keys has the properties twice.
+        let largest_frame = limits.max_message_bytes + 2 * MAX_METADATA_BYTES + SLACK_BYTES;
         // A large frame may start anywhere before its own size.
         let capacity_for = |frame: usize| (2 * frame).max(MAX_LAP_BYTES + SLACK_BYTES).next_multiple_of(4096);
         let all_targets = limits.max_queues * size_of::<u32>();

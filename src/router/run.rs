@@ -31,7 +31,9 @@ impl Router {
         self.job.is_some()
             || !self.paused
                 && !self.links.is_empty()
-                && self.inlets.iter().any(|inlet| inlet.has_frames() || inlet.awaits_links())
+                && (self.inlets.iter().any(|inlet| inlet.has_frames() || inlet.confirms.awaits_links())
+                    || self.dead_letters.confirms.awaits_links()
+                    || !self.switch.queues.services.dying.is_empty())
     }
 
     /// Returns whether it did any work.
@@ -69,7 +71,8 @@ impl Sleeper for Asleep<'_> {
     }
 
     fn block(&mut self, limit: Duration) -> bool {
-        let rung = self.porch.wait(limit);
+        let until_alarm = self.router.switch.queues.until_alarm().map_or(limit, Duration::from_millis);
+        let rung = self.porch.wait(limit.min(until_alarm));
         if rung {
             // The message goes first. Lowering every flag can wait.
             self.poll();

@@ -1,14 +1,17 @@
 //! The data path: frames from a ring, through the tables, to queues.
 
 use super::BATCH_BYTES;
-use super::inlet::{Inlet, Origin, Returns};
+use super::inlet::{Inlet, Origin};
 use super::link::LinkIn;
 use super::memo::{Memo, Probe};
 use super::queues::Queues;
+use super::replies::{self, Replies, Sender};
+use super::returns::Returns;
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use ringway_ipc::Refusal;
+use ringway_ipc::properties::without_bcc;
 use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
 use std::sync::Arc;
@@ -48,6 +51,9 @@ impl Switch {
         if let Change::AddExchange { id, .. } = *change {
             self.unroutable.resize(self.unroutable.len().max(id.0 as usize + 1), 0);
             self.unroutable[id.0 as usize] = 0;
+        }
+        if let Change::AddQueue { id, rules, .. } | Change::SetQueueRules { id, rules } = change {
+            self.queues.set_rules(*id, rules);
         }
         self.tables.apply(change);
         self.memo.invalidate();
@@ -94,7 +100,7 @@ impl Switch {
                 inlet.reader.read_ahead(0);
             }
             let Some((count, len)) =
-                self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns)?
+                self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns, &inlet.replies)?
             else {
                 break;
             };
@@ -132,9 +138,9 @@ impl Switch {
 
     #[inline(always)]
     fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
-        let frame = reader
-            .message_ahead(distance)
-            .filter(|frame| frame.header.route() == 0 && allows(frame.header, self.max_message_bytes))?;
+        let frame = reader.message_ahead(distance).filter(|frame| {
+            frame.header.route() == 0 && allows(frame.header, flag::MANDATORY, self.max_message_bytes)
+        })?;
         Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
     }
 
@@ -147,11 +153,12 @@ impl Switch {
         origin: Origin,
         routed: u64,
         returns: &mut Returns,
+        replies: &Replies,
     ) -> Result<Option<(usize, usize)>, Corrupt> {
         if header.metadata_len() > MAX_METADATA_BYTES {
             return Err(Corrupt("a frame's metadata is too long"));
         }
-        let mut run = private_run(reader, header, &mut self.metadata);
+        let mut run = private_run(reader, header, &mut self.metadata, BATCH_BYTES);
         let mut len = run.bytes();
         if header.kind() == kind::PACKED {
             len = header.stride();
@@ -162,14 +169,17 @@ impl Switch {
         if run.count > 1 && header.stride() > CACHE_LINE_BYTES && run.step < LARGE_BODY_BYTES {
             reader.fetch(len);
         }
-        if !allows(run.header, self.max_message_bytes) {
+        if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, self.max_message_bytes) {
             return Err(Corrupt("a frame's flags or size are not allowed"));
         }
         let (route, resolution) = match header.route() {
             0 => {
                 let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
                 let resolution = self.tables.resolve(origin.vhost, metadata);
-                if let Ok(resolution) = &resolution {
+                if let Ok(resolution) = &resolution
+                    && resolution.flags == 0
+                    && !self.queues.may_reply(resolution.queues)
+                {
                     self.memo.remember(origin.vhost, run.metadata, resolution);
                 }
                 (None, resolution)
@@ -190,8 +200,12 @@ impl Switch {
                 .map_err(|limit| Box::new(limit.into()))
         });
         let delivered = match resolution {
-            Ok(Resolution { queues, has_bcc: false, .. }) if !queues.is_empty() => self.queues.deliver(parcel, queues),
-            _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, routed + 1),
+            Ok(Resolution { queues, has_bcc: false, flags: 0, .. })
+                if !queues.is_empty() && !self.queues.may_reply(queues) =>
+            {
+                self.queues.deliver(parcel, queues)
+            }
+            _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, routed + 1),
         };
         Ok(delivered.then_some((run.count, len)))
     }
@@ -206,17 +220,20 @@ impl Switch {
                 bytes += header.stride();
                 continue;
             }
-            let run = private_run(&link.reader, header, &mut self.metadata);
+            let run = private_run(&link.reader, header, &mut self.metadata, link.max_run_bytes(header));
             // A route is freed only after the links are drained of it.
             let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
-            self.queues.deliver_here(Parcel::new(run, route), &link.targets);
+            let parcel = Parcel::new(run, route);
+            self.queues.replying_to(link.sender.take(), parcel, |queues| queues.deliver_here(parcel, &link.targets));
             let run_bytes = run.bytes();
             link.reader.advance(run_bytes);
             bytes += run_bytes;
         }
         if bytes > 0 {
             self.queues.commit();
+            // The router that these came from follows them up.
             self.queues.obstacles.clear();
+            self.queues.take_trail();
             link.reader.release();
         }
         bytes
@@ -249,20 +266,20 @@ impl Route {
 }
 
 #[inline(always)]
-fn allows(header: Header, max_message_bytes: usize) -> bool {
-    header.flags() & !flag::MANDATORY == 0 && header.body_len() <= max_message_bytes
+fn allows(header: Header, flags: u8, max_message_bytes: usize) -> bool {
+    header.flags() & !flags == 0 && header.body_len() <= max_message_bytes
 }
 
 /// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.
 #[inline(always)]
-fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>) -> Run<'a> {
+fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>, max_bytes: usize) -> Run<'a> {
     metadata.clear();
     reader.frame(header).metadata().append_to(metadata);
-    reader.run(header, metadata, BATCH_BYTES)
+    reader.run(header, metadata, max_bytes)
 }
 
-/// Deals with messages that are refused, reach no queue or have a BCC header to lose.
-/// Returns false if a link has no room.
+/// Deals with messages that need more than delivering: those that are refused, reach no queue, have
+/// properties that matter to queues, or go to a queue that may reply. Returns false if a link has no room.
 #[inline(never)]
 fn divert(
     parcel: Parcel<'_>,
@@ -270,27 +287,40 @@ fn divert(
     queues: &mut Queues,
     unroutable: &mut [u64],
     returns: &mut Returns,
+    replies: &Replies,
     sequence: u64,
 ) -> bool {
-    let (run, mut metadata) = (&parcel.run, parcel.metadata().unwrap_or_default());
+    let mut send_back = |parcel: Parcel<'_>, reason: Refusal| {
+        replies::returned(parcel.run, parcel.visible_metadata(), sequence, reason)
+            .for_each(|returned| returns.post(&returned, &mut queues.context));
+    };
     let resolution = match resolution {
         Ok(resolution) => resolution,
         Err(refusal) => {
-            returns.post(run, metadata, sequence, &refusal, &mut queues.context);
+            send_back(parcel, *refusal);
             return true;
         }
     };
-    let without_bcc = resolution.has_bcc.then(|| ringway_ipc::properties::without_bcc(metadata.properties));
-    metadata.properties = without_bcc.as_deref().unwrap_or(metadata.properties);
+    let mut parcel = parcel.flagged(resolution.flags);
+    let metadata = resolution.has_bcc.then(|| with_hidden_keys(parcel.metadata()));
+    if let Some(metadata) = &metadata {
+        // Having properties, the run is a single message.
+        let flags = parcel.run.header.flags() | flag::HIDDEN_KEYS;
+        parcel = Parcel::new(Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), None);
+    }
     if resolution.queues.is_empty() {
-        unroutable[resolution.exchange.0 as usize] += run.count as u64;
-        if run.header.flags() & flag::MANDATORY != 0 {
-            returns.post(run, metadata, sequence, &Refusal::Unroutable, &mut queues.context);
+        unroutable[resolution.exchange.0 as usize] += parcel.count() as u64;
+        if parcel.has(flag::MANDATORY) {
+            send_back(parcel, Refusal::Unroutable);
         }
         return true;
     }
-    // Having properties, the run is a single message.
-    let metadata = metadata.to_vec();
-    let run = Run::single(kind::MESSAGE, 0, run.header.flags(), &metadata, run.body(0));
-    queues.deliver(Parcel::new(run, None), resolution.queues)
+    let sender = || Sender { replies: replies.clone(), sequence, count: parcel.count() };
+    queues.deliver_from(sender, parcel, resolution.queues)
+}
+
+/// The metadata of a frame with [`flag::HIDDEN_KEYS`], for a message that has a `BCC` header.
+pub fn with_hidden_keys(metadata: Metadata<'_>) -> Vec<u8> {
+    let visible = Metadata { properties: &without_bcc(metadata.properties), ..metadata }.to_vec();
+    [&visible, metadata.properties, &(metadata.properties.len() as u32).to_le_bytes()].concat()
 }

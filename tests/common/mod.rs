@@ -37,10 +37,11 @@ pub fn assert_mentions(text: impl ToString, parts: &[&str]) {
     }
 }
 
-/// The binary, pointed at `socket`, with no input.
+/// The binary, pointed at `socket` and at a data directory beside it, with no input.
 pub fn ringway(socket: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(BINARY);
-    command.env("RINGWAY_SOCKET", socket).args(arguments).stdin(Stdio::null());
+    command.env("RINGWAY_SOCKET", socket).env("RINGWAY_DATA_DIR", socket.with_extension("data"));
+    command.args(arguments).stdin(Stdio::null());
     command
 }
 
@@ -168,6 +169,10 @@ impl Place {
         self.0.path().join("ringway.sock")
     }
 
+    pub fn data_dir(&self) -> PathBuf {
+        self.socket().with_extension("data")
+    }
+
     /// Writes a file, and returns its path.
     pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
         let path = self.0.path().join(name);
@@ -245,7 +250,7 @@ impl Daemon {
 #[track_caller]
 pub fn counts(connection: &Connection, queue: &str) -> QueueCounts {
     let counts = connection.queue(queue).unwrap().counts;
-    assert_eq!(counts.routed, counts.settled + counts.ready + counts.in_flight + counts.purged, "{counts:?}");
+    assert_eq!(counts.routed, counts.settled + counts.ready + counts.in_flight + counts.dropped(), "{counts:?}");
     counts
 }
 

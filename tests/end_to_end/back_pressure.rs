@@ -9,7 +9,7 @@ with_one_and_three_routers!(
     a_blocked_publisher_can_purge_or_delete_the_queue,
     a_message_for_a_full_queue_is_confirmed_once_there_is_room,
     a_slow_consumer_gets_everything_through_a_small_queue,
-    the_total_backlog_is_bounded_and_an_empty_queue_still_accepts,
+    with_no_memory_or_disk_to_spare_an_empty_queue_still_accepts,
 );
 
 const SMALL_QUEUES: [&str; 2] = ["--max-queue-bytes", "256KiB"];
@@ -23,6 +23,10 @@ fn body(sequence: u64) -> String {
 
 /// Publishes to `queue` until it blocks.
 fn blocked_publisher(ringway: &Connection, queue: &str) -> Publisher {
+    blocked_publisher_told(ringway, queue, "--max-queue-bytes")
+}
+
+fn blocked_publisher_told(ringway: &Connection, queue: &str, advice: &str) -> Publisher {
     let mut publisher = ringway.publisher().unwrap();
     publisher.set_timeout(SHORT);
     while publisher.published() < TOO_MANY {
@@ -34,7 +38,7 @@ fn blocked_publisher(ringway: &Connection, queue: &str) -> Publisher {
                     matches!(&error, Error::Blocked { queues } if queues.len() == 1 && queues[0].queue == queue),
                     "{error}"
                 );
-                assert_mentions(error, &[queue, "--max-queue-bytes"]);
+                assert_mentions(error, &[queue, advice]);
                 publisher.set_timeout(PATIENCE);
                 return publisher;
             }
@@ -129,10 +133,11 @@ fn a_slow_consumer_gets_everything_through_a_small_queue(routers: usize) {
     });
 }
 
-fn the_total_backlog_is_bounded_and_an_empty_queue_still_accepts(routers: usize) {
-    let daemon = Daemon::with_routers(routers, &["--max-backlog-bytes", "2MiB"]);
+fn with_no_memory_or_disk_to_spare_an_empty_queue_still_accepts(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &["--max-backlog-bytes", "2MiB", "--min-free-disk-bytes", "1000TiB"]);
     let ringway = daemon.with_queues(&["hog", "free"]);
-    let _blocked = blocked_publisher(&ringway, "hog");
-    assert!(counts(&ringway, "hog").backlog_bytes < 32 << 20);
+    let _blocked = blocked_publisher_told(&ringway, "hog", "disk, which is nearly full");
+    let hog = counts(&ringway, "hog");
+    assert!(hog.backlog_bytes + hog.disk_bytes < 32 << 20, "{hog:?}");
     passes_freely(&ringway, "free");
 }

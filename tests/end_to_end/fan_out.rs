@@ -121,13 +121,13 @@ fn a_consumer_can_finish_its_ring_after_its_queue_is_deleted(routers: usize) {
 }
 
 fn memory_that_back_pressure_cannot_bound_has_a_ceiling(routers: usize) {
-    let daemon = Daemon::with_routers(routers, &["--max-backlog-bytes", "1MiB"]);
+    let daemon = Daemon::with_routers(routers, &["--max-memory-bytes", "66MiB"]);
     let (connection, names) = fan_out(&daemon, 20);
     let body = vec![7; 8 << 20];
     let mut publisher = connection.publisher().unwrap();
     publisher.publish(("x", ""), &body).unwrap();
     let Err(Error::Rejected(returned)) = publisher.wait_for_confirms() else { panic!("160 MiB were accepted") };
-    assert_mentions(&returned.reason, &["--max-backlog-bytes"]);
+    assert_mentions(&returned.reason, &["--max-memory-bytes"]);
     assert!(returned.body == body);
 
     // Each new publisher has an empty ring, so none of them is ever held back.

@@ -104,8 +104,8 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     client.write(&rings[1], &32u64.to_le_bytes());
     drop(client);
     eventually("the consumer is gone", || counts(&connection, "q").consumers == 0);
-    // It gave up part of the first message, which settles that one.
-    assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 2]);
+    // Giving up part of a message does not settle it.
+    assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 3]);
 
     let mut client = RawClient::connect(&daemon);
     let rings = client.call(&Request::OpenConsumer {

@@ -81,7 +81,7 @@ fn a_second_daemon_is_refused_and_a_dead_ones_socket_is_taken_over() {
     assert!(place.socket().exists());
     assert!(matches!(first.options().open(), Err(Error::NoDaemon { .. })));
     let second = Daemon::launch(&place, &mut place.serve(&[]));
-    assert_eq!(second.connect().queues().unwrap(), []);
+    assert_eq!(counts(&second.connect(), "q").routed, 0);
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn clients_learn_that_the_daemon_has_ended_however_it_ends() {
 #[test]
 fn the_daemon_serves_when_nobody_reads_its_output() {
     let place = Place::new();
-    let mut serve = place.serve(&["--log-level", "trace", "--data-dir", "unused"]);
+    let mut serve = place.serve(&["--log-level", "trace"]);
     let process = Process::spawn_with(&mut serve, |serve| serve.stdout(closed_output()).stderr(closed_output()));
     let mut daemon = Daemon { process, place };
     eventually("it listens", || daemon.options().open().is_ok());
@@ -153,7 +153,6 @@ fn definitions_are_loaded_before_ready_and_bad_ones_stop_the_start() {
     let good = place.file("good.json", r#"{"queues": [{"name": "q"}]}"#);
     let daemon = Daemon::launch(&place, &mut place.serve(&["--definitions", &good, "--data-dir", "unused"]));
     assert_eq!(counts(&daemon.connect(), "q").routed, 0);
-    assert!(daemon.process.stderr().contains("nothing is stored on disk"));
 }
 
 #[test]

@@ -48,7 +48,7 @@ pub mod kind {
     pub const SUPERSEDED: u8 = 8;
     /// In a delivery ring: the body is a `u64`, the number of messages that were replaced before they got there.
     pub const MISSED: u8 = 9;
-    /// Between routers: the body says whose the next run is, for a queue that may refuse it.
+    /// Between routers: the next run has a sender to reply to, for a queue that may refuse it.
     pub const SENDER: u8 = 10;
 }
 
@@ -113,6 +113,12 @@ impl Header {
     #[inline(always)]
     pub fn flags(self) -> u8 {
         (self.mark >> 56) as u8
+    }
+
+    /// The same, with more [`flag`]s.
+    #[inline(always)]
+    pub fn with_flags(self, flags: u8) -> Header {
+        Header { mark: self.mark | u64::from(flags) << 56, ..self }
     }
 
     /// The length of the metadata, which follows the header.

@@ -287,13 +287,28 @@ impl Writer {
     }
 
     /// The committed frame at `position`, which is not yet overwritten, and the position after it.
+    #[inline]
     pub fn frame_at(&self, position: u64) -> (Frame<'_>, u64) {
-        let capacity = self.frames.size();
-        let offset = (position.wrapping_sub(self.lap_start) as i64).rem_euclid(capacity as i64) as usize;
+        let (capacity, offset) = (self.frames.size(), self.offset_of(position));
         let header = Header { mark: self.frames.load(offset), detail: self.frames.load(offset + 8) };
         let frame = Frame { header, bytes: self.frames.span(offset, header.stride()) };
         let advance = if frame.header.kind() == kind::WRAP { capacity - offset } else { frame.header.stride() };
         (frame, position.wrapping_add(advance as u64))
+    }
+
+    /// Turns the committed message at `position` into a [`kind::SUPERSEDED`] frame. The reader sees one or the other.
+    pub fn supersede(&mut self, position: u64) {
+        let offset = self.offset_of(position);
+        let mark = self.frames.load(offset) & !15 | u64::from(kind::SUPERSEDED);
+        // ORDERING(frame-visible): as in `expose`, since the reader may see this store and not that one.
+        self.frames.store(offset, mark, Release);
+    }
+
+    /// Where a position of this lap or the one before lies in the ring.
+    #[inline(always)]
+    fn offset_of(&self, position: u64) -> usize {
+        let lap_start = if before(position, self.lap_start) { self.frames.size() as u64 } else { 0 };
+        position.wrapping_sub(self.lap_start).wrapping_add(lap_start) as usize
     }
 }
 

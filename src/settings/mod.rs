@@ -1,5 +1,7 @@
 //! What the user can set, and the defaults.
 
+mod memory;
+
 use std::path::PathBuf;
 
 /// How to run a daemon.
@@ -9,6 +11,10 @@ pub struct Settings {
     pub socket: PathBuf,
     /// The id of a group whose members may connect too. Without it, only the daemon's user may.
     pub socket_group: Option<u32>,
+    /// Where durable topology, persistent messages and long backlogs go. `None` is this user's default.
+    pub data_dir: Option<PathBuf>,
+    /// Whether to start with what can be read of a damaged data directory.
+    pub salvage: bool,
     /// The number of router threads: 1 to [`MAX_ROUTERS`].
     pub routers: usize,
     /// Where they run.
@@ -27,6 +33,8 @@ impl Default for Settings {
         Settings {
             socket: ringway_ipc::control::default_socket(),
             socket_group: None,
+            data_dir: None,
+            salvage: false,
             routers: 1,
             cores: Cores::Automatic,
             wait: Default::default(),
@@ -51,10 +59,14 @@ pub enum Cores {
 pub struct Limits {
     /// The largest body: at most [`Limits::LARGEST_MESSAGE`].
     pub max_message_bytes: usize,
-    /// The backlog at which one queue holds back its publishers.
+    /// The backlog, in memory and on disk, at which one queue holds back its publishers.
     pub max_queue_bytes: usize,
-    /// The total backlog at which every queue that has more than a little does.
+    /// The memory of all backlogs, beyond which they go to disk.
     pub max_backlog_bytes: usize,
+    /// The memory of all queues, with what waits to be written, beyond which messages are sent back.
+    pub max_memory_bytes: usize,
+    /// The free space below which the queues that need the disk hold back their publishers.
+    pub min_free_disk_bytes: usize,
     /// The total to which rings may grow beyond their smallest size.
     pub max_ring_bytes: usize,
     /// Each router's cache of topic states.
@@ -84,10 +96,13 @@ impl Limits {
 
 impl Default for Limits {
     fn default() -> Limits {
+        let whole_mebibytes = |bytes: usize| bytes >> 20 << 20;
         Limits {
             max_message_bytes: 16 << 20,
-            max_queue_bytes: 256 << 20,
-            max_backlog_bytes: 1 << 30,
+            max_queue_bytes: 16 << 30,
+            max_backlog_bytes: whole_mebibytes(memory::available_bytes() / 4).min(256 << 20),
+            max_memory_bytes: whole_mebibytes(memory::available_bytes() / 4 * 3),
+            min_free_disk_bytes: 256 << 20,
             max_ring_bytes: 256 << 20,
             max_topic_cache_bytes: 64 << 20,
             max_request_bytes: 256 << 20,
