@@ -170,7 +170,6 @@ impl Publisher {
             }
             return Ok(());
         };
-        batch.check_size(len)?;
         let (step, mut left) = (align(len), count);
         while left > 0 {
             let packed = if left.saturating_mul(step) <= MAX_PACKED_BYTES { left } else { MAX_PACKED_BYTES / step };
@@ -223,7 +222,6 @@ impl Publisher {
 
     #[inline(always)]
     fn reserve(&mut self, envelope: Envelope<'_>, len: usize, blocking: bool) -> Result<Claim<'_>> {
-        self.check_size(len)?;
         let properties_len = match envelope.properties {
             PropertySource::Encoded(encoded) => properties::check_len(encoded).map(|()| encoded.len())?,
             PropertySource::Plain(plain) => {
@@ -258,8 +256,8 @@ impl Publisher {
     }
 
     #[inline(always)]
-    fn check_size(&self, len: usize) -> Result<(), Limit> {
-        Limit::check("the message's size in bytes", len, self.max_message_bytes, "--max-message-bytes")
+    fn fits(&self, bytes: usize, len: usize) -> bool {
+        len <= self.max_message_bytes && bytes <= self.writer.room()
     }
 
     /// Finds room for a frame of `bytes` with bodies of `len`. Returns the id of `route`, or 0 for none.
@@ -267,7 +265,7 @@ impl Publisher {
     fn make_ready(&mut self, route: Option<&Route>, bytes: usize, len: usize, blocking: bool) -> Result<u32> {
         let id = route.map_or(Some(0), |route| route.id(self.stamp));
         if let Some(id) = id
-            && bytes <= self.writer.room()
+            && self.fits(bytes, len)
         {
             // The notices are read before the message is written, so that a call that fails has published nothing.
             let ready = match self.batching {
@@ -281,16 +279,16 @@ impl Publisher {
         self.make_ready_slowly(route, bytes, len, blocking)
     }
 
-    /// The slow path of a claim. Errors about earlier messages surface here.
+    /// The slow path of a claim. Errors surface here, as one that is built inline keeps the
+    /// compiler from carrying a header's constants through the `Result`.
     #[cold]
     fn make_ready_slowly(&mut self, route: Option<&Route>, bytes: usize, len: usize, blocking: bool) -> Result<u32> {
         let id = match route.and_then(|route| route.id(self.stamp)) {
             // A batch has only changed its route.
-            Some(id) if self.batching && bytes <= self.writer.room() => id,
+            Some(id) if self.batching && self.fits(bytes, len) => id,
             _ => self.reconnecting(blocking, |this| {
                 this.session.check_alive()?;
-                // A new daemon may have another limit.
-                this.check_size(len)?;
+                Limit::check("the message's size in bytes", len, this.max_message_bytes, "--max-message-bytes")?;
                 let id = route.map_or(Ok(0), |route| route.id_in(&this.dialer, &this.session))?;
                 this.make_room(bytes, blocking).map(|()| id)
             })?,
