@@ -17,9 +17,11 @@ macro_rules! with_one_and_three_routers {
 #[path = "../common/mod.rs"]
 mod common;
 
+mod acknowledging;
 mod back_pressure;
 mod benchmarks;
 mod cli_messages;
+mod cli_queues;
 mod cli_topology;
 mod conformance;
 mod consuming;
@@ -27,8 +29,11 @@ mod daemon_death;
 mod errors;
 mod fan_out;
 mod forking;
+mod full_queues;
 mod junk;
+mod newest;
 mod promises;
 mod publishing;
 mod reconnecting;
+mod request_reply;
 mod serving;

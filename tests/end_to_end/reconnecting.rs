@@ -161,6 +161,22 @@ fn calls_fail_once_the_time_has_run_out_and_what_cannot_be_declared_is_reported_
 }
 
 #[test]
+fn a_confirmed_persistent_message_that_was_unsettled_comes_again() {
+    let mut daemon = Daemon::start(&[]);
+    let ringway = connect(&daemon);
+    ringway.declare_queue("durable").unwrap();
+    let (mut publisher, route) = (ringway.publisher().unwrap(), ringway.prepare("", "durable").unwrap());
+    publisher.publish(&route, "transient").unwrap();
+    publisher.publish_many(Envelope::from(&route).persistent(), 6, 2, |body| body.copy_from_slice(b"stored")).unwrap();
+    publisher.wait_for_confirms().unwrap();
+    let mut consumer = ringway.consume_explicit("durable", Default::default()).unwrap();
+    let mut next_body = || consumer.recv_timeout(PATIENCE).unwrap().unwrap().body().to_vec();
+    assert_eq!([next_body(), next_body(), next_body()], [&b"transient"[..], b"stored", b"stored"]);
+    restart(&mut daemon);
+    assert_eq!([next_body(), next_body()], [b"stored"; 2]);
+}
+
+#[test]
 fn without_the_option_nothing_reconnects() {
     let mut daemon = Daemon::start(&[]);
     let ringway = daemon.connect();
@@ -201,7 +217,6 @@ fn a_request_after_a_restart_names_the_new_queue_of_replies() {
 }
 
 #[test]
-#[ignore = "needs a daemon that takes verdicts"]
 fn a_tag_from_before_a_restart_settles_nothing() {
     let mut daemon = Daemon::start(&[]);
     let ringway = connect(&daemon);

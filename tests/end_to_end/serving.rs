@@ -151,7 +151,7 @@ fn definitions_are_loaded_before_ready_and_bad_ones_stop_the_start() {
     assert!(!place.socket().exists());
 
     let good = place.file("good.json", r#"{"queues": [{"name": "q"}]}"#);
-    let daemon = Daemon::launch(&place, &mut place.serve(&["--definitions", &good, "--data-dir", "unused"]));
+    let daemon = Daemon::launch(&place, &mut place.serve(&["--definitions", &good]));
     assert_eq!(counts(&daemon.connect(), "q").routed, 0);
 }
 
