@@ -7,6 +7,7 @@ mod placement;
 mod run;
 mod throughput;
 mod traffic;
+mod workers;
 
 pub use helper::{Helper, PrivateDaemon};
 pub use run::{Latency, Throughput};

@@ -22,6 +22,20 @@ pub fn fill(payload: &mut [u8], word: u64) {
     rest.fill(bytes[0]);
 }
 
+/// The sequence word of a payload, having checked it in every cache line.
+#[inline(always)]
+pub fn read(payload: &[u8]) -> u64 {
+    let (words, _) = payload.as_chunks::<8>();
+    let word = words[0];
+    assert!(words[words.len() - 1] == word, "torn payload");
+    let mut index = 8;
+    while index < words.len() {
+        assert!(words[index] == word, "torn payload");
+        index += 8;
+    }
+    u64::from_ne_bytes(word)
+}
+
 /// Verifies one subscription: nothing lost, repeated, reordered or torn.
 #[derive(Clone)]
 pub struct Check {
@@ -43,18 +57,10 @@ impl Check {
         self.end.is_some()
     }
 
-    /// Reads a word from every cache line of the payload.
+    /// Checks a whole payload.
     #[inline(always)]
     pub fn message(&mut self, payload: &[u8]) {
-        let (words, _) = payload.as_chunks::<8>();
-        let word = words[0];
-        assert!(words[words.len() - 1] == word, "torn payload");
-        let mut index = 8;
-        while index < words.len() {
-            assert!(words[index] == word, "torn payload");
-            index += 8;
-        }
-        self.word(u64::from_ne_bytes(word));
+        self.word(read(payload));
     }
 
     /// Checks a bare sequence word.

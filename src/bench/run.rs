@@ -6,6 +6,7 @@ use super::payload;
 use super::placement::{Court, Placement};
 use super::throughput::{self, Load};
 use super::traffic::Traffic;
+use super::workers;
 use crate::cli::output;
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
@@ -61,6 +62,15 @@ pub struct Throughput {
     /// The number of different keys, or sets of headers, to draw from
     #[arg(long, value_name = "N", default_value_t = 1024, requires = "exchange", value_parser = count(1..=10_000_000))]
     keys: usize,
+    /// Publish persistent messages to durable queues under $TMPDIR, and wait for their confirms
+    #[arg(long, conflicts_with = "exchange")]
+    persistent: bool,
+    /// The most persistent messages that are unconfirmed at a time
+    #[arg(long, value_name = "N", default_value_t = 1000, requires = "persistent", value_parser = count(1..=100_000_000))]
+    in_flight: usize,
+    /// Share one queue among this many processes, which acknowledge each message explicitly
+    #[arg(long, value_name = "N", conflicts_with_all = ["exchange", "fanout"], value_parser = count(1..=100))]
+    workers: Option<usize>,
     /// The cores of the publisher, the consumer and the router [default: the highest allowed ones]
     #[arg(long, value_name = "P,C,R", value_delimiter = ',')]
     cores: Vec<usize>,
@@ -87,10 +97,11 @@ pub struct Latency {
     path: LatencyPath,
 }
 
-/// What the second client process does.
+/// What a further client process does.
 #[derive(Serialize, Deserialize)]
 pub enum Role {
     Publish(Throughput),
+    Work { queue: String, core: usize },
     Echo { size: usize },
 }
 
@@ -136,11 +147,12 @@ fn start_peer(daemon: &PrivateDaemon, role: &Role) -> Result<Helper> {
     Helper::start(["bench".as_ref(), "peer".as_ref(), daemon.socket.as_os_str(), serde_json::to_string(role)?.as_ref()])
 }
 
-/// The second client process. It prints a line when it is about to start.
+/// A further client process. It prints a line when it is about to start.
 pub fn play(socket: &Path, role: Role) -> Result<()> {
     let (connection, ready) = (connect(socket)?, || output::print("ready\n"));
     let outcome = match role {
         Role::Publish(options) => pin(options.cores[0]).and_then(|()| options.load().publish(&connection, ready)),
+        Role::Work { queue, core } => pin(core).and_then(|()| work(&connection, &queue, ready)),
         Role::Echo { size } => Player::new(&connection, QUEUES[1], QUEUES[0], size)
             .and_then(|mut player| ready().and_then(|()| player.pong())),
     };
@@ -149,6 +161,12 @@ pub fn play(socket: &Path, role: Role) -> Result<()> {
         Some(ringway_ipc::Error::Disconnected) => Ok(()),
         _ => Err(error),
     })
+}
+
+fn work(connection: &Connection, queue: &str, ready: impl FnOnce() -> Result<()>) -> Result<()> {
+    let mut consumer = connection.consume_explicit(queue, Default::default())?;
+    ready()?;
+    output::print(&(serde_json::to_string(&workers::work(&mut consumer)?)? + "\n"))
 }
 
 impl Throughput {
@@ -160,6 +178,8 @@ impl Throughput {
             size: self.common.size,
             batch: self.batch,
             duration: Duration::from_secs_f64(self.common.seconds),
+            in_flight: self.persistent.then_some(self.in_flight),
+            last_messages: self.workers.unwrap_or(1),
         }
     }
 
@@ -187,22 +207,38 @@ impl Throughput {
         let [publisher_core, consumer_core, router_core] = options.cores[..] else { unreachable!("three were chosen") };
         let crossing = [router_core, if publisher_core == router_core { consumer_core } else { publisher_core }];
 
-        // Declared before the daemon, so that on an error it outlives the daemon and sees it go.
+        // Declared before the daemon, so that on an error they outlive the daemon and see it go.
         let mut publisher;
+        let mut workers = Vec::new();
         let daemon = PrivateDaemon::start(Some(router_core))?;
         let (connection, traffic) = (connect(&daemon.socket)?, options.load().traffic);
         traffic.declare(&connection)?;
-        let mut consumers =
-            ringway_ipc::Result::<Vec<_>>::from_iter(traffic.queues().iter().map(|queue| connection.consume(queue)))?;
+        let mut consumers = Vec::new();
+        for queue in traffic.queues() {
+            let role = Role::Work { queue: queue.clone(), core: consumer_core };
+            for _ in 0..self.workers.unwrap_or(0) {
+                workers.push(start_peer(&daemon, &role).and_then(|mut worker| worker.read_line().map(|_| worker))?);
+            }
+            consumers.extend(workers.is_empty().then(|| connection.consume(&queue)).transpose()?);
+        }
         let before = probe(crossing);
         publisher = start_peer(&daemon, &Role::Publish(options.clone()))?;
-        let rate =
-            on_core(Some(consumer_core), || publisher.read_line().and_then(|_| throughput::consume(&mut consumers)))?;
+        let rate = on_core(Some(consumer_core), || {
+            publisher.read_line()?;
+            if workers.is_empty() {
+                return throughput::consume(&mut consumers);
+            }
+            let tallies = workers.iter_mut().map(|worker| Ok(serde_json::from_str(&worker.read_line()?)?));
+            workers::rate(&Result::<Vec<_>>::from_iter(tallies)?)
+        })?;
         let after = probe(crossing);
         publisher.finish()?;
 
         let gigabytes = rate * self.common.size as f64 / 1e9;
-        let summary = format!("{:.1} million deliveries a second, {gigabytes:.2} GB/s", rate / 1e6);
+        let summary = match rate / 1e6 {
+            millions @ 1.0.. => format!("{millions:.1} million deliveries a second, {gigabytes:.2} GB/s"),
+            _ => format!("{rate:.0} deliveries a second, {gigabytes:.2} GB/s"),
+        };
         let results = json!({ "deliveries_per_s": rate.round() as u64, "gb_per_s": gigabytes });
         Figures::new(summary, results, &options, before.zip(after))
     }

@@ -18,6 +18,10 @@ pub struct Load {
     pub size: usize,
     pub batch: usize,
     pub duration: Duration,
+    /// With persistent messages: the most that are unconfirmed at a time.
+    pub in_flight: Option<usize>,
+    /// The number of competing consumers, or 1.
+    pub last_messages: usize,
 }
 
 /// Picks each message's envelope and sequence word.
@@ -70,6 +74,30 @@ impl Source for OneRoute {
     }
 }
 
+struct Persistent {
+    route: ringway_ipc::Route,
+    in_flight: u64,
+    /// As of the last look.
+    confirmed: u64,
+}
+
+impl Source for Persistent {
+    #[inline(always)]
+    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
+        self.send_flag(publisher, size, 0)
+    }
+
+    #[inline(always)]
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
+        let sequence = publisher.published() + 1;
+        if sequence > self.confirmed + self.in_flight {
+            publisher.wait_for_confirms_up_to(sequence - self.in_flight)?;
+            self.confirmed = publisher.confirmed();
+        }
+        send(publisher, Envelope::from(&self.route).persistent(), size, sequence | flag)
+    }
+}
+
 struct RandomKeys {
     samples: Vec<super::traffic::Sample>,
     /// For each group.
@@ -111,9 +139,14 @@ impl Load {
     pub fn publish(&self, connection: &Connection, ready: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut publisher = connection.publisher()?;
         if self.traffic.exchange.is_none() {
-            let source = OneRoute { route: connection.prepare(EXCHANGE, "")?, sent: 0 };
+            let route = connection.prepare(EXCHANGE, "")?;
             ready()?;
-            return self.publish_from(source, &mut publisher);
+            return match self.in_flight {
+                Some(most) => {
+                    self.publish_from(Persistent { route, in_flight: most as u64, confirmed: 0 }, &mut publisher)
+                }
+                None => self.publish_from(OneRoute { route, sent: 0 }, &mut publisher),
+            };
         }
         let (samples, sent) = (self.traffic.samples()?, vec![0; self.traffic.groups()]);
         ready()?;
@@ -123,8 +156,11 @@ impl Load {
     #[inline(never)]
     fn publish_from(&self, mut source: impl Source, publisher: &mut Publisher) -> Result<()> {
         let Load { size, batch, .. } = *self;
-        let between_clock_reads = ((1 << 20) / size).clamp(1, 4096).div_ceil(batch);
-        for (duration, flag) in [(payload::warm_up(self.duration), START), (self.duration, LAST)] {
+        let between_clock_reads =
+            ((1 << 20) / size).clamp(1, self.in_flight.unwrap_or(usize::MAX).min(4096)).div_ceil(batch);
+        for (duration, flag, times) in
+            [(payload::warm_up(self.duration), START, 1), (self.duration, LAST, self.last_messages)]
+        {
             let until = Instant::now() + duration;
             while Instant::now() < until {
                 if batch == 1 {
@@ -137,7 +173,7 @@ impl Load {
                     source.send_batch(publisher, size, batch)?;
                 }
             }
-            source.send_flag(publisher, size, flag)?;
+            (0..times).try_for_each(|_| source.send_flag(publisher, size, flag))?;
         }
         Ok(publisher.wait_for_confirms()?)
     }

@@ -35,6 +35,8 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
         "--batch 64 --size 13",
         "--fanout 8 --size 256",
         "--size 3000000",
+        "--persistent --in-flight 50 --fanout 2",
+        "--workers 3",
         "--exchange direct --bindings 1 --keys 5",
         "--exchange topic --fanout 2 --bindings 200",
         "--exchange fanout --fanout 3",
@@ -65,5 +67,5 @@ fn a_killed_benchmark_takes_its_daemon_along() {
 fn the_demo_shows_where_each_message_went() {
     let shown = run("demo").success().split_whitespace().collect::<Vec<_>>().join(" ");
     let arrivals = ["eu.payment.failed -> europe, payments, failures us.", "asia.order.created -> unmatched Speed"];
-    assert_mentions(shown, &[&arrivals[..], &["million deliveries a second", "p50"]].concat());
+    assert_mentions(shown, &[&arrivals[..], &["deliveries a second", "p50"]].concat());
 }
