@@ -19,6 +19,7 @@ mod common;
 
 mod acknowledging;
 mod back_pressure;
+mod behaviour;
 mod benchmarks;
 mod cli_messages;
 mod cli_queues;
