@@ -80,7 +80,7 @@ impl Storage {
     /// Returns once all that a router has asked to be synced is, or cannot be for now.
     pub fn wait_for_sync(&self, router: usize) {
         let (status, wanted) = (&self.status, self.status.submitted(router));
-        while status.synced(router) < wanted && !status.is_low() && status.failure().is_none() {
+        while status.synced(router) < wanted && !status.is_stalled() {
             std::thread::sleep(SYNC_POLL);
         }
     }

@@ -27,6 +27,8 @@ pub struct Recovered {
     pub next_sequence: u64,
     /// No consumer has seen a message from this one on.
     pub seen_below: u64,
+    /// Whether any of the messages has a deadline.
+    pub may_expire: bool,
 }
 
 /// What the journal says of one log.
@@ -52,7 +54,8 @@ pub fn recover(
     let mut scan = Scan::of(files, name, bytes.as_deref(), None)?;
     let mut journalled = replay(&mut scan);
     salvage.admit(files, name, &scan.damage)?;
-    if scan.is_torn {
+    // The zeros of a journal that was never used look like the start of blocks with its tag.
+    if scan.is_torn && scan.tag != journal::UNUSED {
         warn_of_torn_tail(files, name, scan.end);
     }
     if bytes.is_some() {
@@ -185,8 +188,15 @@ struct Restorer<'a> {
 impl Restorer<'_> {
     fn restore(&mut self, log: LogId, journalled: &Journalled) -> Result<(Stream, Recovered)> {
         let mut stream = Stream::new(log, Kind::Durable);
-        let mut summary =
-            Recovered { log, messages: 0, body_bytes: 0, stored_bytes: 0, next_sequence: 0, seen_below: 0 };
+        let mut summary = Recovered {
+            log,
+            messages: 0,
+            body_bytes: 0,
+            stored_bytes: 0,
+            next_sequence: 0,
+            seen_below: 0,
+            may_expire: false,
+        };
         let mut adopted_live = None;
         for (&id, &len) in &journalled.segments {
             let name = SegmentName { log, id, kind: Kind::Durable };
@@ -284,5 +294,6 @@ fn revive(stream: &mut Stream, summary: &mut Recovered, record: &Stored, live: &
     summary.messages += messages;
     summary.body_bytes += messages * record.header.body_len() as u64;
     summary.stored_bytes += messages * record.header.stride() as u64;
+    summary.may_expire |= messages > 0 && record.deadline != u64::MAX;
     messages > 0
 }

@@ -11,6 +11,7 @@ pub struct Status {
     clients: Box<[Progress]>,
     pub(super) pending_bytes: CachePadded<AtomicUsize>,
     pub(super) is_low: AtomicBool,
+    pub(super) is_full: AtomicBool,
     pub(super) failure: OnceLock<String>,
 }
 
@@ -26,6 +27,7 @@ impl Status {
             clients: (0..clients).map(|_| Progress::default()).collect(),
             pending_bytes: CachePadded::default(),
             is_low: AtomicBool::new(false),
+            is_full: AtomicBool::new(false),
             failure: OnceLock::new(),
         }
     }
@@ -59,6 +61,11 @@ impl Status {
     #[inline]
     pub fn is_low(&self) -> bool {
         self.is_low.load(Relaxed)
+    }
+
+    /// Whether `synced` cannot move for now: the disk is full, or the store has failed.
+    pub fn is_stalled(&self) -> bool {
+        self.is_full.load(Relaxed) || self.failure.get().is_some()
     }
 
     /// Why the store has stopped for good, if it has. From then on `synced` never moves.

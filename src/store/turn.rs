@@ -178,7 +178,11 @@ impl Store {
         let mut worked = false;
         self.is_catalog_waiting = !had_space(self.catalog.sync().map(|synced| worked = synced))?;
         let is_owed = self.peers.iter().enumerate().any(|(client, peer)| peer.taken != self.status.synced(client));
-        if self.logs.commit(is_owed)? && is_owed && !self.is_catalog_waiting {
+        let is_full = !self.logs.commit(is_owed)? || self.is_catalog_waiting;
+        if is_full != self.status.is_full.load(Relaxed) {
+            self.status.is_full.store(is_full, Relaxed);
+        }
+        if is_owed && !is_full {
             self.peers.iter().enumerate().for_each(|(client, peer)| self.status.set_synced(client, peer.taken));
             self.wake_all();
             worked = true;

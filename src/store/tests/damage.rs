@@ -224,8 +224,24 @@ fn format_1_opens() {
     let mut rig = Rig::normal(RealDisk::open(&directory).unwrap());
     assert_eq!(rig.entries, [("kept".into(), "value".into())]);
     let expected = [
-        Recovered { log: LOG, messages: 5, body_bytes: 160, stored_bytes: 320, next_sequence: 35, seen_below: 28 },
-        Recovered { log: FIXTURE_LOG, messages: 2, body_bytes: 6, stored_bytes: 64, next_sequence: 13, seen_below: 13 },
+        Recovered {
+            log: LOG,
+            messages: 5,
+            body_bytes: 160,
+            stored_bytes: 320,
+            next_sequence: 35,
+            seen_below: 28,
+            may_expire: false,
+        },
+        Recovered {
+            log: FIXTURE_LOG,
+            messages: 2,
+            body_bytes: 6,
+            stored_bytes: 64,
+            next_sequence: 13,
+            seen_below: 13,
+            may_expire: true,
+        },
     ];
     assert_eq!(rig.recovered, expected);
     assert_eq!(rig.load_all(LOG), numbered([26, 28, 30, 32, 34], true, 32));

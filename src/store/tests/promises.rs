@@ -73,11 +73,12 @@ fn a_full_disk_confirms_nothing_until_consumers_free_it() {
     rig.run();
     let status = rig.client.status().clone();
     assert!(!rig.is_synced() && status.is_low() && status.pending_bytes() > 200 * 32 && status.failure().is_none());
+    assert!(status.is_stalled());
     assert_eq!(rig.load_all(other).len(), 200);
     assert_eq!(rig.load_all(LOG), numbered(0..500, true, 32));
 
     rig.settle(LOG, 0..400);
-    assert!(rig.is_synced() && !status.is_low() && status.pending_bytes() == 0);
+    assert!(rig.is_synced() && !status.is_low() && !status.is_stalled() && status.pending_bytes() == 0);
     disk.power_cut();
     let mut rig = Rig::tiny(&disk);
     assert_eq!((rig.load_all(LOG), rig.load_all(other)), (numbered(400..500, true, 32), numbered(0..100, true, 32)));
@@ -101,7 +102,7 @@ fn under_the_reserve_space_is_low_and_writes_go_on() {
     assert!(!rig.client.status().is_low());
     rig.append(LOG, 0..500, true, 32);
     rig.run();
-    assert!(rig.is_synced() && rig.client.status().is_low());
+    assert!(rig.is_synced() && rig.client.status().is_low() && !rig.client.status().is_stalled());
     rig.settle(LOG, 0..500);
     assert!(!rig.client.status().is_low());
 }
@@ -171,8 +172,15 @@ fn seen_marks_last_for_one_start_even_on_a_full_disk() {
     disk.set_capacity(0);
     for seen_below in [4, 10] {
         disk.power_cut();
-        let expected =
-            Recovered { log: LOG, messages: 10, body_bytes: 320, stored_bytes: 640, next_sequence: 10, seen_below };
+        let expected = Recovered {
+            log: LOG,
+            messages: 10,
+            body_bytes: 320,
+            stored_bytes: 640,
+            next_sequence: 10,
+            seen_below,
+            may_expire: false,
+        };
         assert_eq!(Rig::tiny(&disk).recovered, [expected]);
     }
 }
