@@ -274,3 +274,37 @@ pub fn drain<T>(connection: &Connection, queue: &str, mut read: impl FnMut(ringw
 pub fn drain_text(connection: &Connection, queue: &str) -> Vec<String> {
     drain(connection, queue, |message| String::from_utf8(message.body().into()).unwrap())
 }
+
+impl Place {
+    /// The length of each file in the data directory.
+    pub fn data_files(&self) -> std::collections::BTreeMap<String, u64> {
+        let entries = self.data_dir().read_dir().unwrap().map(Result::unwrap);
+        entries
+            .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len())))
+            .collect()
+    }
+}
+
+impl Daemon {
+    /// Ends it with SIGKILL, or cleanly with SIGTERM.
+    #[track_caller]
+    pub fn stop(mut self, signal: Signal) -> Place {
+        self.process.signal(signal);
+        let outcome = self.process.finish();
+        assert!(signal == Signal::KILL || outcome.status.success(), "{outcome:?}");
+        self.place
+    }
+
+    /// Ends it likewise, and starts another on the same socket and data directory.
+    #[track_caller]
+    pub fn restart(self, signal: Signal, flags: &[&str]) -> Daemon {
+        let place = self.stop(signal);
+        Daemon::launch(&place, &mut place.serve(flags))
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.child.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+        peak.trim().parse::<u64>().unwrap() << 10
+    }
+}
