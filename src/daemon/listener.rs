@@ -31,7 +31,7 @@ impl Listener {
             io::Error::other("a socket's path is at most 107 bytes: choose a shorter one with --socket")
         })?;
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        DirBuilder::new().recursive(true).mode(if group.is_some() { 0o755 } else { 0o700 }).create(directory)?;
+        create_directories(directory, if group.is_some() { 0o755 } else { 0o700 })?;
         ringway_ipc::control::check_private_directory(path)?;
         let _turn = take_turn(directory);
         remove_if_dead(path, &address)?;
@@ -44,6 +44,9 @@ impl Listener {
         std::os::unix::fs::chown(path, None, group)?;
         fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
         net::listen(&listener.socket, i32::MAX)?;
+        if let Some(closed) = group.and_then(|group| closed_directory(directory, group)) {
+            tracing::warn!("the socket's group cannot enter {closed:?}: change its mode, or choose another --socket");
+        }
         Ok(listener)
     }
 
@@ -59,6 +62,24 @@ impl Drop for Listener {
             let _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// Creates those that are missing with exactly `mode`. A umask would keep the socket's group out.
+fn create_directories(directory: &Path, mode: u32) -> io::Result<()> {
+    let missing = Vec::from_iter(directory.ancestors().take_while(|path| *path != Path::new("") && !path.exists()));
+    for path in missing.into_iter().rev() {
+        match DirBuilder::new().mode(mode).create(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            created => created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))?,
+        }
+    }
+    Ok(())
+}
+
+/// The nearest of `directory` and those above it whose mode keeps `group` out.
+fn closed_directory(directory: &Path, group: u32) -> Option<PathBuf> {
+    let is_closed = |found: fs::Metadata| found.mode() & if found.gid() == group { 0o010 } else { 0o001 } == 0;
+    directory.canonicalize().ok()?.ancestors().find(|path| fs::metadata(path).is_ok_and(is_closed)).map(PathBuf::from)
 }
 
 fn new_socket() -> io::Result<OwnedFd> {
