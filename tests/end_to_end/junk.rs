@@ -1,11 +1,25 @@
 //! A client that writes nonsense into its own rings is dropped, and no other notices.
 
-use crate::common::{Daemon, PATIENCE, counts, drain, eventually};
-use ringway_ipc::control::{self, Hello, Reply, Request};
+use crate::common::{Daemon, PATIENCE, counts, drain, eventually, receive};
+use ringway_ipc::control::{self, Hello, Mode, Reply, Request};
 use ringway_ipc::shm::frame::{Header, flag, kind};
+use ringway_ipc::{Connection, Envelope, Queue};
+use rkyv::util::AlignedVec;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+
+pub fn write_message(socket: &mut UnixStream, message: &[u8]) {
+    socket.write_all(&[&(message.len() as u32).to_le_bytes(), message].concat()).unwrap();
+}
+
+pub fn read_message(socket: &mut UnixStream) -> (AlignedVec, Vec<OwnedFd>) {
+    let (mut len, mut descriptors, mut message) = ([0; 4], Vec::new(), AlignedVec::new());
+    control::receive_with_descriptors(&*socket, &mut len, &mut descriptors).unwrap();
+    message.resize(u32::from_le_bytes(len) as usize, 0);
+    socket.read_exact(&mut message).unwrap();
+    (message, descriptors)
+}
 
 /// Speaks the protocol by hand, so as to get at the descriptors of its rings.
 struct RawClient {
@@ -25,12 +39,8 @@ impl RawClient {
     }
 
     fn call(&mut self, request: &Request) -> Vec<OwnedFd> {
-        let request = control::encode(request).unwrap();
-        self.socket.write_all(&[&(request.len() as u32).to_le_bytes(), &request[..]].concat()).unwrap();
-        let (mut len, mut descriptors, mut reply) = ([0; 4], Vec::new(), rkyv::util::AlignedVec::<16>::new());
-        control::receive_with_descriptors(&self.socket, &mut len, &mut descriptors).unwrap();
-        reply.resize(u32::from_le_bytes(len) as usize, 0);
-        self.socket.read_exact(&mut reply).unwrap();
+        write_message(&mut self.socket, &control::encode(request).unwrap());
+        let (reply, descriptors) = read_message(&mut self.socket);
         assert!(!matches!(control::decode(&reply).unwrap(), Reply::Refused(_)));
         descriptors
     }
@@ -39,7 +49,17 @@ impl RawClient {
         // The mark goes last, as in a commit.
         rustix::io::pwrite(region, &bytes[8..], 8).unwrap();
         rustix::io::pwrite(region, &bytes[..8], 0).unwrap();
-        rustix::io::write(&self.doorbells[0], &1u64.to_ne_bytes()).unwrap();
+        self.doorbells.iter().for_each(|doorbell| _ = rustix::io::write(doorbell, &1u64.to_ne_bytes()).unwrap());
+    }
+
+    /// Overwrites the start of a region with words from `junk`.
+    fn scribble(&self, region: &OwnedFd, junk: impl FnMut() -> u64) {
+        let words = (rustix::fs::fstat(region).unwrap().st_size as usize).min(64 << 10) / 8;
+        self.write(region, &Vec::from_iter(std::iter::repeat_with(junk).take(words).flat_map(u64::to_ne_bytes)));
+    }
+
+    fn consume(&mut self, queue: &str, mode: Mode) -> Vec<OwnedFd> {
+        self.call(&Request::OpenConsumer { queue: queue.into(), options: Default::default(), mode })
     }
 
     fn expect_to_be_dropped(mut self) {
@@ -93,11 +113,7 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     let mut publish = |count| (0..count).for_each(|_| publisher.publish(("", "q"), &body).unwrap());
 
     let mut client = RawClient::connect(&daemon);
-    let rings = client.call(&Request::OpenConsumer {
-        queue: "q".into(),
-        options: Default::default(),
-        mode: control::Mode::InOrder,
-    });
+    let rings = client.consume("q", Mode::InOrder);
     assert!(rustix::io::pwrite(&rings[0], &[1], 0).is_err() && rustix::io::pwrite(&rings[2], &[1], 0).is_err());
     publish(3);
     assert_eq!(counts(&connection, "q").in_flight, 3);
@@ -108,17 +124,93 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 3]);
 
     let mut client = RawClient::connect(&daemon);
-    let rings = client.call(&Request::OpenConsumer {
-        queue: "q".into(),
-        options: Default::default(),
-        mode: control::Mode::InOrder,
-    });
+    let rings = client.consume("q", Mode::InOrder);
     publish(3);
     client.write(&rings[1], &(1u64 << 40).to_le_bytes());
     publish(5000);
     client.expect_to_be_dropped();
     assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 5003]);
 }
+
+/// Publishes messages that are numbered from 0.
+fn publish_numbered(ringway: &Connection, count: u8) {
+    let mut publisher = ringway.publisher().unwrap();
+    (0..count)
+        .for_each(|number| publisher.publish(Envelope::new("amq.fanout", "").persistent(), [number; 300]).unwrap());
+    publisher.wait_for_confirms().unwrap();
+}
+
+fn a_client_that_fills_its_regions_with_junk_is_dropped_alone_and_its_messages_come_again(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let ringway = daemon.with_queues(&["other", "q"]);
+    ["other", "q"].into_iter().for_each(|queue| ringway.bind(("amq.fanout", queue, "")).unwrap());
+    let (mut bystander, mut random) = (ringway.consume("other").unwrap(), fastrand::Rng::with_seed(2));
+    // The places are among a publisher's four regions and then a consumer's.
+    let (ingress, positions, verdicts) = (0, 5, 7);
+    for (mode, places) in [
+        (Mode::InOrder, &[ingress][..]),
+        (Mode::InOrder, &[positions]),
+        (Mode::InOrder, &[1, 3, positions, ingress]),
+        (Mode::Explicit, &[ingress]),
+        (Mode::Explicit, &[verdicts]),
+        (Mode::Explicit, &[1, 3, positions, verdicts, ingress]),
+    ] {
+        for is_constant in [false, true] {
+            let mut client = RawClient::connect(&daemon);
+            let mut regions = client.call(&Request::OpenPublisher);
+            regions.extend(client.consume("q", mode));
+            publish_numbered(&ringway, 20);
+            assert_eq!(counts(&ringway, "q").in_flight, 20);
+            for &place in places {
+                // Not all ones: positions wrap, so that one would be possible.
+                client.scribble(&regions[place], || if is_constant { u64::MAX >> 1 } else { random.u64(..) });
+            }
+            eventually("the client is dropped", || counts(&ringway, "q").consumers == 0);
+            client.expect_to_be_dropped();
+            let again = drain(&ringway, "q", |message| (message.body().to_vec(), message.redelivered()));
+            assert_eq!(again, Vec::from_iter((0..20).map(|number| (vec![number; 300], true))), "{mode:?} {places:?}");
+            (0..20).for_each(|number| assert_eq!(receive(&mut bystander).body(), [number; 300]));
+        }
+    }
+}
+
+/// Small numbers pass for positions, counts and verdicts, so they reach code that noise does not.
+fn plausible_junk_harms_no_other_client_and_the_counts_still_add_up(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let ringway = daemon.connect();
+    let queues = [
+        Queue::new("durable"),
+        Queue::new("plain").transient(),
+        Queue::new("newest").keep_newest(5),
+        Queue::new("rules").max_priority(3).max_length(30).dead_letter_exchange("amq.direct"),
+    ];
+    for queue in queues.iter().cloned().chain([Queue::new("other")]) {
+        ringway.bind(("amq.fanout", &*ringway.declare_queue(queue).unwrap().name, "")).unwrap();
+    }
+    let (mut bystander, mut random) = (ringway.consume("other").unwrap(), fastrand::Rng::with_seed(3));
+    for _ in 0..60 {
+        let (mut client, queue) = (RawClient::connect(&daemon), random.choice(&queues).unwrap());
+        let regions = client.consume(&queue.name, random.choice([Mode::InOrder, Mode::Explicit]).unwrap());
+        for _ in 0..4 {
+            let count = random.u8(..);
+            publish_numbered(&ringway, count);
+            (0..count).for_each(|number| assert_eq!(receive(&mut bystander).body(), [number; 300]));
+            let most = 1 << random.u8(4..17);
+            client.scribble(&regions[1], || random.u64(..most));
+            regions.get(3).inspect(|verdicts| client.scribble(verdicts, || random.u64(..256) | random.u64(1..4)));
+            counts(&ringway, &queue.name);
+        }
+        drop(client);
+        eventually("the client has gone", || counts(&ringway, &queue.name).consumers == 0);
+        let is_whole = |body: &[u8]| body == [body[0]; 300];
+        assert!(drain(&ringway, &queue.name, |message| is_whole(message.body())).into_iter().all(|whole| whole));
+    }
+}
+
+with_one_and_three_routers!(
+    a_client_that_fills_its_regions_with_junk_is_dropped_alone_and_its_messages_come_again,
+    plausible_junk_harms_no_other_client_and_the_counts_still_add_up,
+);
 
 #[derive(rkyv::Archive, rkyv::Serialize)]
 #[rkyv(serialize_bounds(__S: rkyv::ser::Writer), bytecheck(bounds(__C: rkyv::validation::ArchiveContext, __C::Error: rkyv::rancor::Source)))]

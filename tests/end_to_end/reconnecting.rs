@@ -1,8 +1,12 @@
 //! Connections that go on after the daemon has restarted.
 
-use crate::common::{Daemon, PATIENCE, assert_mentions, drain_text, eventually, receive};
+use crate::common::{Daemon, PATIENCE, Place, assert_mentions, drain_text, eventually, receive};
 use crate::daemon_death::stop;
+use crate::junk::{read_message, write_message};
+use ringway_ipc::control::{self, Hello, Reply};
 use ringway_ipc::{Binding, Connection, Envelope, Error, Exchange, ExchangeType, Queue, Refusal, wait_any};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 fn connect(daemon: &Daemon) -> Connection {
@@ -174,6 +178,35 @@ fn a_confirmed_persistent_message_that_was_unsettled_comes_again() {
     assert_eq!([next_body(), next_body(), next_body()], [&b"transient"[..], b"stored", b"stored"]);
     restart(&mut daemon);
     assert_eq!([next_body(), next_body()], [b"stored"; 2]);
+}
+
+#[test]
+fn a_call_outlives_two_daemons_in_a_row() {
+    let (daemon, front) = (Daemon::start(&[]), Place::new());
+    let (listener, socket) = (UnixListener::bind(front.socket()).unwrap(), daemon.place.socket());
+    // Two daemons let the client open its connection, and die at its first call. The third is real.
+    let doomed = std::thread::spawn({
+        let front = front.socket();
+        move || {
+            for is_last in [false, true] {
+                let mut client = listener.accept().unwrap().0;
+                if is_last {
+                    std::fs::remove_file(&front).unwrap();
+                    std::os::unix::fs::symlink(&socket, &front).unwrap();
+                }
+                client.read_exact(&mut [0; 16]).unwrap();
+                client.write_all(&Hello::ours().0).unwrap();
+                let opened = Reply::Opened { max_message_bytes: 1, max_request_bytes: 4096, membarrier: false };
+                read_message(&mut client);
+                write_message(&mut client, &control::encode(&opened).unwrap());
+                read_message(&mut client);
+            }
+        }
+    });
+    let ringway = daemon.options().socket(front.socket()).reconnect(PATIENCE).open().unwrap();
+    ringway.declare_queue(queue("q")).unwrap();
+    doomed.join().unwrap();
+    daemon.connect().queue("q").unwrap();
 }
 
 #[test]

@@ -83,14 +83,20 @@ impl Dialer {
         if self.generation.is_current() { Ok(()) } else { Err(Error::Forked) }
     }
 
-    /// Does `work`, and once more on a new session if the daemon has gone.
+    /// Does `work`, and again on a new session if the daemon has gone. All repeats share one time for
+    /// reconnecting, as it may be the work that ends each daemon.
     pub fn with_session<T>(&self, mut work: impl FnMut(&Arc<Session>) -> Result<T>) -> Result<T> {
-        let session = self.session()?;
-        match work(&session) {
-            Err(Error::Disconnected) => {
-                work(&self.successor(&session, &mut Deadline::after(Duration::MAX))?.ok_or(Error::Disconnected)?)
+        let (mut session, mut first_failure) = (self.session()?, None);
+        let has_time = |since: Instant| self.recovery.as_ref().is_some_and(|to| since.elapsed() < to.timeout);
+        loop {
+            match work(&session) {
+                Err(Error::Disconnected) if first_failure.is_none_or(has_time) => {
+                    first_failure.get_or_insert_with(Instant::now);
+                    let successor = self.successor(&session, &mut Deadline::after(Duration::MAX))?;
+                    session = successor.ok_or(Error::Disconnected)?;
+                }
+                outcome => return outcome,
             }
-            outcome => outcome,
         }
     }
 
