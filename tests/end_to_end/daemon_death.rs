@@ -1,10 +1,10 @@
 //! A daemon that is killed or stopped under its clients.
 
 use crate::common::{Daemon, Process, drain_text, eventually, receive};
-use ringway_ipc::{Connection, Error, Publisher};
+use ringway_ipc::{Connection, Error, Overflow, Publisher, Queue, wait_any};
 use rustix::process::Signal;
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Returns once every thread of the daemon stands still.
 pub fn stop(daemon: &Daemon) {
@@ -49,6 +49,73 @@ fn the_first_call_of_any_kind_fails_a_second_after_the_daemon_was_killed() {
     ];
     assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Disconnected))), "{outcomes:?}");
     assert!(publishers.iter().all(|publisher| publisher.published() == 1 && publisher.unconfirmed().is_empty()));
+}
+
+/// Waits or polls, and gives `Ok` to be called again.
+type Call = Box<dyn FnMut() -> ringway_ipc::Result<()> + Send>;
+
+fn one_call_on_each_kind_of_handle(ringway: &Connection) -> Vec<(&'static str, Call)> {
+    fn on<H: Send + 'static>(mut handle: H, call: fn(&mut H) -> ringway_ipc::Result<()>) -> Call {
+        Box::new(move || call(&mut handle))
+    }
+    let in_order = || ringway.consume("empty").unwrap();
+    let explicit = || ringway.consume_explicit("empty", Default::default()).unwrap();
+    let (publisher, requester) = (|| ringway.publisher().unwrap(), || ringway.requester().unwrap());
+    vec![
+        ("recv", on(in_order(), |consumer| consumer.recv().map(drop))),
+        ("try_recv", on(in_order(), |consumer| consumer.try_recv().map(drop))),
+        ("try_recv_many", on(in_order(), |consumer| consumer.try_recv_many(9, |_| {}).map(drop))),
+        ("wait_any", on([in_order(), in_order()], |consumers| wait_any(consumers, Duration::MAX).map(drop))),
+        ("explicit recv", on(explicit(), |consumer| consumer.recv().map(drop))),
+        ("explicit try_recv", on(explicit(), |consumer| consumer.try_recv().map(drop))),
+        ("get", on(ringway.getter("empty").unwrap(), |getter| getter.get().map(drop))),
+        ("request", on(requester(), |requester| requester.request(("", "q"), "?", Duration::MAX).map(drop))),
+        ("publish", on(publisher(), |publisher| publisher.publish(("amq.direct", ""), "unroutable"))),
+        ("blocked publish", on(publisher(), |publisher| publisher.publish(("", "full"), [0; 8192]))),
+        ("poll_confirms", on(publisher(), |publisher| publisher.poll_confirms().map(drop))),
+        (
+            "wait_for_confirms",
+            on(publisher(), |publisher| {
+                publisher.publish(("", "full"), "").and_then(|()| publisher.wait_for_confirms())
+            }),
+        ),
+        ("queues", on(ringway.clone(), |ringway| ringway.queues().map(drop))),
+    ]
+}
+
+/// With `--nocapture` it prints how soon.
+#[test]
+fn every_kind_of_handle_learns_of_a_kill_while_it_waits_or_polls() {
+    let mut daemon = Daemon::with_routers(2, &[]);
+    let observer = daemon.with_queues(&["q", "empty"]);
+    observer.declare_queue(Queue::new("full").max_length(1).overflow(Overflow::Block)).unwrap();
+    let kinds = one_call_on_each_kind_of_handle(&observer).len();
+    // Each has a connection of its own, so that none learns it from another.
+    let threads = Vec::from_iter((0..kinds).map(|kind| {
+        let (name, mut call) = one_call_on_each_kind_of_handle(&daemon.connect()).swap_remove(kind);
+        let thread = std::thread::spawn(move || {
+            loop {
+                match call() {
+                    Ok(()) => std::thread::sleep(Duration::from_millis(1)),
+                    Err(error) => return (error, Instant::now()),
+                }
+            }
+        });
+        (name, thread)
+    }));
+    eventually("two publishers are blocked", || {
+        observer.clients().unwrap().iter().filter(|client| !client.blocked_by.is_empty()).count() == 2
+    });
+    // Long enough for those that wait to fall asleep.
+    std::thread::sleep(Duration::from_millis(100));
+    let killed = Instant::now();
+    daemon.process.kill();
+    for (name, thread) in threads {
+        eventually(&format!("{name} fails"), || thread.is_finished());
+        let (error, when) = thread.join().unwrap();
+        assert!(matches!(error, Error::Disconnected) && when > killed, "{name}: {error:?}");
+        println!("{name}: {:?}", when - killed);
+    }
 }
 
 #[test]

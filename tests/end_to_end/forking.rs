@@ -102,6 +102,42 @@ fn inherited_handles_fail_and_leave_the_parents_alone() {
 }
 
 #[test]
+fn a_childs_verdicts_and_requests_change_nothing_for_its_parent() {
+    let (daemon, mut parent) = in_own_process("a_childs_verdicts_and_requests_change_nothing_for_its_parent", || {
+        let ringway = Connection::open().unwrap();
+        ringway.declare_queue("q").unwrap();
+        let mut publisher = ringway.publisher().unwrap();
+        ["got", "held", "borrowed"].into_iter().for_each(|body| publisher.publish(("", "q"), body).unwrap());
+        let (mut getter, mut requester) = (ringway.getter("q").unwrap(), ringway.requester().unwrap());
+        let got = getter.get().unwrap().unwrap().tag();
+        let mut consumer = ringway.consume_explicit("q", Default::default()).unwrap();
+        let held = consumer.recv().unwrap().tag();
+        let borrowed = consumer.recv().unwrap();
+
+        let Some(child) = fork() else {
+            borrowed.reject();
+            finish_child(|| {
+                assert_forked(consumer.ack(held));
+                assert_forked(consumer.try_recv());
+                assert_forked(consumer.cancel());
+                assert_forked(getter.ack(got));
+                assert_forked(getter.get());
+                assert_forked(requester.request(("", "q"), "child", Duration::MAX));
+                drop((consumer, getter, requester));
+            })
+        };
+        expect_success(child);
+        let after = counts(&ringway, "q");
+        assert_eq!((after.routed, after.in_flight, after.consumers), (3, 3, 1));
+        ringway.queue(requester.reply_queue()).unwrap();
+        borrowed.ack();
+        getter.ack(got).unwrap();
+    });
+    parent.finish().success();
+    assert_eq!(drain_text(&daemon.connect(), "q"), ["held"]);
+}
+
+#[test]
 fn a_child_does_not_go_on_with_a_run_of_fanned_out_messages() {
     let (daemon, mut parent) = in_own_process("a_child_does_not_go_on_with_a_run_of_fanned_out_messages", || {
         let ringway = Connection::open().unwrap();
