@@ -35,6 +35,7 @@ mod junk;
 mod newest;
 mod promises;
 mod publishing;
+mod queue_rules;
 mod reconnecting;
 mod request_reply;
 mod serving;
