@@ -98,6 +98,11 @@ impl Consume {
     pub fn run(self, target: &Target) -> Result<()> {
         let mut printer = Printer::open(self.jsonl)?;
         let connection = target.connect()?;
+        ensure!(
+            !(self.fate.requeue && connection.queue(&self.queue)?.queue.auto_delete),
+            "queue {:?} is auto-delete, and would go with its last consumer: look with `ringway get --requeue`",
+            self.queue
+        );
         let options = ConsumeOptions { prefetch: self.prefetch(), exclusive: self.exclusive, priority: self.priority };
         let mut source = match self.fate.verdict() {
             Some(Outcome::Ack) => Source::InOrder(connection.consume_with(&self.queue, options)?),

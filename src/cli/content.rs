@@ -5,9 +5,12 @@ use super::values::{Field, table_of};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ringway_ipc::Properties;
+use serde_json::Value;
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
+
+const NUMERIC_PROPERTIES: [&str; 3] = ["delivery_mode", "priority", "timestamp"];
 
 #[derive(Args)]
 pub struct Content {
@@ -17,16 +20,16 @@ pub struct Content {
     /// A header: KEY=TEXT, or KEY:=JSON for another type. May be repeated
     #[arg(long = "header", value_name = "K=V")]
     headers: Vec<Field>,
-    /// One of AMQP's properties, such as content_type=text/plain or priority:=5. May be repeated
+    /// One of AMQP's properties, such as content_type=text/plain or priority=5. May be repeated
     #[arg(long = "property", value_name = "K=V")]
     properties: Vec<Field>,
 }
 
 impl Content {
     pub fn properties(&self) -> Result<Properties> {
-        let named = self.properties.iter().map(|field| (&field.key, field.value.clone()));
-        let JsonProperties(mut properties) = serde_path_to_error::deserialize(serde_json::Value::from_iter(named))
-            .context("bad --property (text is written K=V, and a number K:=N)")?;
+        let named = self.properties.iter().map(|field| (&field.key, as_its_type(field)));
+        let JsonProperties(mut properties) =
+            serde_path_to_error::deserialize(Value::from_iter(named)).context("bad --property")?;
         if !self.headers.is_empty() {
             properties.headers = Some(table_of(&self.headers)?);
         }
@@ -44,5 +47,14 @@ impl Content {
             "the body is over the limit of {max_bytes} bytes: reduce it, or raise --max-message-bytes of `ringway serve`"
         );
         Ok(body)
+    }
+}
+
+/// A property has only one type, so a number may be written either way.
+fn as_its_type(Field { key, value }: &Field) -> Value {
+    match (NUMERIC_PROPERTIES.contains(&key.as_str()), value) {
+        (true, Value::String(text)) => text.parse::<u64>().map_or_else(|_| value.clone(), Value::from),
+        (false, Value::Number(number)) => number.to_string().into(),
+        _ => value.clone(),
     }
 }

@@ -4,9 +4,10 @@ use super::Target;
 use super::output::{counted, print, warn};
 use super::queue_rules::QueueRules;
 use super::values::{Field, table_of};
-use anyhow::Result;
+use crate::topology::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, unenforced_on_exchange};
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use ringway_ipc::{Binding, DeleteIf, Error, Exchange, ExchangeType, Queue, Refusal};
+use ringway_ipc::{Binding, Connection, DeleteIf, Error, Exchange, ExchangeType, Queue, Refusal, Table, Value};
 
 #[derive(Subcommand)]
 pub enum Declare {
@@ -54,6 +55,9 @@ pub struct Options {
     /// Delete it once it has had, and lost, consumers (a queue) or bindings (an exchange)
     #[arg(long)]
     auto_delete: bool,
+    /// Keep it across restarts. This is the default
+    #[arg(long, conflicts_with = "transient")]
+    durable: bool,
     /// Let it end with the daemon
     #[arg(long)]
     transient: bool,
@@ -62,25 +66,59 @@ pub struct Options {
     arguments: Vec<Field>,
 }
 
+impl Options {
+    /// Those of `--arg`, and those that other flags stand for.
+    fn arguments_with(&self, from_flags: &Table) -> Result<Table> {
+        let mut arguments = table_of(&self.arguments)?;
+        for (key, value) in from_flags.iter() {
+            ensure!(arguments.get(&key).is_none(), "argument {key} is set by --arg and by its own flag: keep one");
+            arguments.push(&key, value)?;
+        }
+        Ok(arguments)
+    }
+}
+
+/// Naming an exchange that comes later is allowed, but a mistyped name would lose messages in silence.
+fn warn_if_missing(connection: &Connection, arguments: &Table, key: &str, messages: &str) -> Result<()> {
+    if let Some(Value::String(name)) = arguments.get(key)
+        && !has_exchange(connection, &name)?
+    {
+        warn(format_args!("there is no exchange {name:?} yet: {messages} are dropped until it is declared"));
+    }
+    Ok(())
+}
+
+fn has_exchange(connection: &Connection, name: &str) -> Result<bool> {
+    Ok(connection.exchanges()?.iter().any(|status| status.exchange.name == name))
+}
+
 impl Declare {
     pub fn run(self, target: &Target) -> Result<()> {
         match self {
             Declare::Exchange { name, kind, alternate_exchange, internal, retain, options } => {
-                let Options { auto_delete, transient, arguments } = options;
-                let mut arguments = table_of(&arguments)?;
+                let mut exchange = Exchange::new(name, kind);
                 if let Some(alternate) = alternate_exchange {
-                    arguments.push("alternate-exchange", alternate)?;
+                    exchange.arguments.push(ALTERNATE_EXCHANGE, alternate)?;
                 }
-                let exchange = Exchange { name, kind, durable: !transient, auto_delete, internal, arguments };
-                target.connect()?.declare_exchange(if retain { exchange.retaining() } else { exchange })?;
+                let exchange = if retain { exchange.retaining() } else { exchange };
+                let (durable, auto_delete) = (!options.transient, options.auto_delete);
+                let arguments = options.arguments_with(&exchange.arguments)?;
+                let exchange = Exchange { durable, auto_delete, internal, arguments, ..exchange };
+                let connection = target.connect()?;
+                connection.declare_exchange(exchange.clone())?;
+                unenforced_on_exchange(&exchange.arguments)
+                    .for_each(|warning| warn(format_args!("exchange {:?}: {warning}", exchange.name)));
+                warn_if_missing(&connection, &exchange.arguments, ALTERNATE_EXCHANGE, "unmatched messages")?;
             }
-            Declare::Queue { name, options: Options { auto_delete, transient, arguments }, rules } => {
-                let name = name.unwrap_or_default();
-                let queue =
-                    Queue { durable: !transient, auto_delete, arguments: table_of(&arguments)?, ..Queue::new(&name) };
-                let declared = target.connect()?.declare_queue(rules.apply(queue))?;
+            Declare::Queue { name, options, rules } => {
+                let queue = rules.apply(Queue::new(name.unwrap_or_default()));
+                let arguments = options.arguments_with(&queue.arguments)?;
+                let queue = Queue { durable: !options.transient, auto_delete: options.auto_delete, arguments, ..queue };
+                let connection = target.connect()?;
+                let declared = connection.declare_queue(queue.clone())?;
                 declared.warnings.iter().for_each(warn);
-                if name.is_empty() {
+                warn_if_missing(&connection, &queue.arguments, DEAD_LETTER_EXCHANGE, "dead letters")?;
+                if queue.name.is_empty() {
                     print(&declared.name)?;
                 }
             }
@@ -160,7 +198,7 @@ impl Delete {
         match self {
             Delete::Exchange { name, if_unused } => {
                 let connection = target.connect()?;
-                let existed = connection.exchanges()?.iter().any(|status| status.exchange.name == name);
+                let existed = has_exchange(&connection, &name)?;
                 connection.delete_exchange_if(&name, DeleteIf { unused: if_unused, empty: false })?;
                 if !existed {
                     absent("exchange", &name);

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::borrow::Cow;
 
+/// The `delivery_mode` of a persistent message.
+pub const PERSISTENT: u8 = 2;
+
 /// The fields of a line. Text without escapes is borrowed, so a plain message allocates nothing.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -127,8 +130,10 @@ impl<'a> Line<'a> {
             redelivered: message.redelivered(),
             missed: message.missed(),
         };
-        if !message.encoded_properties().is_empty() {
+        if !message.encoded_properties().is_empty() || message.persistent() {
             let mut properties = message.properties();
+            // A client can ask for this without the property, and `publish` must find it again.
+            properties.delivery_mode = message.persistent().then_some(PERSISTENT).or(properties.delivery_mode);
             line.headers = properties.headers.take().map(|headers| table_to_json(&headers));
             line.properties = (properties != Properties::default()).then(|| Box::new(JsonProperties(properties)));
         }

@@ -2,7 +2,7 @@
 
 use super::Target;
 use super::content::Content;
-use super::json_line::Line;
+use super::json_line::{Line, PERSISTENT};
 use super::output::{counted, warn};
 use super::values;
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,7 +16,6 @@ const INPUT_BUFFER_BYTES: usize = 64 << 10;
 const LONGEST_ESCAPE_BYTES: usize = 6;
 /// What a line may hold beside its body.
 const LINE_OVERHEAD_BYTES: usize = 1 << 20;
-const PERSISTENT: u8 = 2;
 /// A wait for a full queue is explained once it has lasted this long.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(1);
 

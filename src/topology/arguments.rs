@@ -8,10 +8,12 @@ use ringway_ipc::{Limit, Overflow, Refusal, Table, Value};
 /// The largest table of arguments. It is RabbitMQ's default frame size, which a declaration must fit.
 pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 
-pub(super) const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
+/// The argument that names where an exchange's unmatched messages go.
+pub const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
 pub(super) const QUEUE_TYPE: &str = "x-queue-type";
 pub(super) const RETAIN: &str = "x-retain";
-pub(super) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+/// The argument that names where a queue's dead letters go.
+pub const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
 pub(super) const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
 pub(super) const EXPIRES: &str = "x-expires";
 pub(super) const KEEP_NEWEST: &str = "x-keep-newest";
@@ -197,7 +199,7 @@ pub(super) fn unenforced_queue_type(kind: &str) -> Option<String> {
 }
 
 /// A sentence for each argument of an exchange that has no effect.
-pub(super) fn unenforced_on_exchange(arguments: &Table) -> impl Iterator<Item = String> {
+pub fn unenforced_on_exchange(arguments: &Table) -> impl Iterator<Item = String> {
     arguments.iter().filter(|(key, _)| key != ALTERNATE_EXCHANGE && key != RETAIN).map(|(key, _)| unenforced(&key))
 }
 

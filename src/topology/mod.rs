@@ -15,7 +15,7 @@ mod stored;
 mod tests;
 mod vhosts;
 
-pub use arguments::MAX_ARGUMENT_BYTES;
+pub use arguments::{ALTERNATE_EXCHANGE, DEAD_LETTER_EXCHANGE, MAX_ARGUMENT_BYTES, unenforced_on_exchange};
 pub use change::{Change, Edge, ExchangeId, QueueId, Target, VhostId};
 pub use queues::Declared;
 pub(crate) use retainers::is_retainer_name;

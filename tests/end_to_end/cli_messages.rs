@@ -24,7 +24,7 @@ fn one_message_takes_its_body_from_the_argument_or_from_stdin() {
     let flags = ["--header", "n:=1", "--property", "type=note", "--property", "priority:=5", "--persistent"];
     daemon.run(&[&["publish", "", "q", "-1"][..], &flags].concat()).success();
     daemon.run_with_input(&["publish", "", "q"], b"\xff\n").success();
-    daemon.run(&["publish", "", "q", "", "--property", "priority=high"]).fails(&["priority", "K:=N"]);
+    daemon.run(&["publish", "", "q", "", "--property", "priority=high"]).fails(&["priority", "high"]);
     let expected = [
         json!({
             "exchange": "", "routing_key": "q", "headers": {"n": 1}, "body": "-1", "redelivered": false,

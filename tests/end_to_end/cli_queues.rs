@@ -240,3 +240,37 @@ fn request_prints_the_reply_or_says_why_there_is_none() {
     daemon.run(&words("request '' q m --property reply_to=r")).fails(&["reply_to", "leave them out"]);
     assert_eq!(ringway.queues().unwrap().len(), 1);
 }
+
+#[test]
+fn declare_warns_of_what_would_lose_messages_or_do_nothing_and_refuses_a_rule_given_twice() {
+    let daemon = Daemon::start(&[]);
+    let run = |line: &str| daemon.run(&words(line));
+    run("declare queue q --dead-letter-exchange x").warns(&["no exchange \"x\"", "dead letters are dropped"]);
+    run("declare exchange x --type topic --alternate-exchange y --arg n=1")
+        .warns(&["no exchange \"y\"", "not enforced"]);
+    for quiet in ["declare queue q --durable --dead-letter-exchange x", "declare queue r --dead-letter-exchange ''"] {
+        assert_eq!(run(quiet).stderr, "");
+    }
+    run("declare queue s --max-length 3 --arg x-max-length:=5").fails(&["x-max-length", "keep one"]);
+}
+
+#[test]
+fn peeking_never_deletes_an_auto_delete_queue() {
+    let daemon = Daemon::start(&[]);
+    succeed(&daemon, "declare queue q --auto-delete");
+    succeed(&daemon, "publish '' q kept");
+    daemon.run(&words("consume q --drain --requeue")).fails(&["auto-delete", "get --requeue"]);
+    assert_eq!(succeed(&daemon, "get q --requeue"), "kept\n");
+    assert_eq!(listed(&daemon, "queues", "q")["messages"], 1);
+}
+
+#[test]
+fn properties_are_read_as_their_types_and_a_line_says_that_its_message_is_persistent() {
+    let daemon = Daemon::start(&[]);
+    let ringway = daemon.with_queues(&["q"]);
+    succeed(&daemon, "publish '' q m --property priority=5 --property expiration:=600000");
+    ringway.publisher().unwrap().publish(ringway_ipc::Envelope::new("", "q").persistent(), "m").unwrap();
+    for expected in [json!({"priority": 5, "expiration": "600000"}), json!({"delivery_mode": 2})] {
+        assert_eq!(daemon.json(&words("get q --jsonl"))["properties"], expected);
+    }
+}
