@@ -40,7 +40,7 @@ pub mod table;
 
 pub use client::{
     Batch, Claim, ConnectOptions, Connection, Consumer, Delivery, Envelope, ExplicitConsumer, ExplicitDelivery, Getter,
-    Message, OwnedMessage, Pending, Publisher, Requester, Returned, Route, Tag, Waitable, wait_any,
+    Loan, Message, OwnedMessage, Pending, Publisher, Requester, Returned, Route, Tag, Unpublished, Waitable, wait_any,
 };
 pub use consume_options::ConsumeOptions;
 pub use declarations::{Binding, DeleteIf, Destination, Exchange, ExchangeType, Overflow, Queue};

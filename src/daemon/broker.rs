@@ -119,6 +119,12 @@ impl Broker {
                 Ok(Reply::Done)
             }
             Request::WhyBlocked(id) => self.why_blocked(id).map(Reply::Blocked),
+            Request::OpenPool { slot_bytes, slots } => return self.open_pool(client, slot_bytes as usize, slots as usize),
+            Request::ClosePool(id) => {
+                self.close_pool(client, id);
+                Ok(Reply::Done)
+            }
+            Request::MapPool { id, known } => return self.map_pool(id, known),
             Request::OpenConsumer { queue, options, mode } => {
                 return self.open_consumer(client, &queue, Terms { mode, options });
             }

@@ -3,6 +3,7 @@
 use super::broker::{Broker, SLICE};
 use super::consumers::Consuming;
 use crate::queue::RouteName;
+use crate::queue::loans::Pool;
 use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, Origin, Outlet, Router};
 use foldhash::HashSet;
 use ringway_ipc::control::{Mode, Reply};
@@ -24,6 +25,7 @@ pub struct Client {
     pub consumers: BTreeMap<HandleId, Consuming>,
     /// Consumers whose queue was deleted. They may still be reading the pool, so their leases stay.
     pub orphans: BTreeMap<HandleId, Outlet>,
+    pub pools: BTreeMap<u64, Arc<Pool>>,
     routes: HashSet<u32>,
     pub fence: Fence,
     evicted: Rc<Notify>,
@@ -58,10 +60,10 @@ impl Broker {
         let origin = Origin { vhost: self.topology.vhost_id(vhost)?, client: self.new_id() };
         let descriptors = self.fleet.doorbells().map_err(out_of_resources)?;
         let membarrier = membarrier && self.fleet.fence == Fence::Asymmetric;
-        let (publishers, consumers, orphans, routes) = Default::default();
+        let (publishers, consumers, orphans, pools, routes) = Default::default();
         let fence = Fence::asymmetric_if(membarrier);
         let client =
-            Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, orphans, routes, fence, evicted };
+            Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, orphans, pools, routes, fence, evicted };
         self.clients.insert(origin.client, client);
         let reply = Reply::Opened {
             max_message_bytes: self.limits.max_message_bytes as u64,
@@ -83,6 +85,7 @@ impl Broker {
         let (publishers, consumers) = (client.publishers.clone(), client.consumers.clone());
         publishers.into_keys().for_each(|publisher| self.close_publisher(id, publisher));
         consumers.into_keys().for_each(|consumer| self.close_consumer(id, consumer, None));
+        Vec::from_iter(self.clients[&id].pools.keys().copied()).into_iter().for_each(|pool| self.close_pool(id, pool));
         self.drop_routes(id, routes);
         self.change_unasked(|topology| topology.delete_queues_of(id));
         self.clients.remove(&id);
@@ -166,9 +169,9 @@ impl Broker {
         let rings: usize = self
             .clients
             .values()
-            .map(|client| client.publishers.len() + client.consumers.len() + client.orphans.len())
+            .map(|client| client.publishers.len() + client.consumers.len() + client.orphans.len() + client.pools.len())
             .sum();
-        Limit::check("the number of publishers and consumers", rings + 1, self.limits.max_rings, "--max-rings")
+        Limit::check("the number of publishers, consumers and pools of loans", rings + 1, self.limits.max_rings, "--max-rings")
     }
 
     pub fn new_id(&mut self) -> u64 {

@@ -8,6 +8,7 @@ mod cores;
 mod expiry;
 mod fleet;
 mod listener;
+mod loans;
 mod queues;
 mod reports;
 mod storage;
@@ -77,6 +78,7 @@ impl Daemon {
     pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> io::Result<()> {
         let socket = self.listener.to_tokio()?;
         let store_failed = self.broker.storage.failed.clone();
+        let budget = self.broker.fleet.budget.clone();
         let broker = Rc::new(RefCell::new(self.broker));
         let accept = async {
             loop {
@@ -89,6 +91,7 @@ impl Daemon {
                         }
                     },
                     Some(fault) = self.faults.recv() => broker.borrow().evict(&fault),
+                    () = budget.loans.needs_sweeping.notified() => budget.loans.sweep(),
                 }
             }
         };

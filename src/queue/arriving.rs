@@ -36,7 +36,7 @@ impl<O: Outlet> Queue<O> {
     #[inline(always)]
     pub fn pass(&mut self, parcel: Parcel<'_>, context: &mut O::Context) -> usize {
         match self.consumers.all.first_mut() {
-            Some(only) if self.direct && !parcel.has(self.attended_flags) => {
+            Some(only) if self.direct && !parcel.has(self.attended_flags) && parcel.loan.is_none() => {
                 let count = only.outlet.offer(parcel, context);
                 self.passed += count as u64;
                 count
@@ -65,6 +65,8 @@ impl<O: Outlet> Queue<O> {
             }
             self.stirred = true;
         }
+        let lease = parcel.loan.and_then(|loan| loan.share_with(self.gauge()));
+        let parcel = Parcel { loan: lease.as_ref(), ..parcel };
         // The clock is up to a millisecond behind, and nothing may expire early.
         let deadline = time_to_live.map_or(NEVER, |ms| services.clock.now_ms().saturating_add(ms + ms.min(1)));
         let index = self.lane_index(self.priority(parcel));

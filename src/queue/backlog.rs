@@ -2,8 +2,10 @@
 //!
 //! A run stays a run, so it goes in and comes out in one copy. Each is stored as its header, its
 //! stamp, its count and step, the place of its route in the segment's list, its metadata and its bodies.
-//! The backlog holds on to the routes, so it outlives the connections that prepared them.
+//! The backlog holds on to the routes, so it outlives the connections that prepared them. A loan
+//! has a count of zero and no body here, only a lease.
 
+use super::loans::Lease;
 use super::{Parcel, RouteName, Stamp};
 use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run};
 use std::collections::VecDeque;
@@ -16,6 +18,7 @@ const PREFIX_BYTES: usize = 2 * HEADER_BYTES + 4 * size_of::<u32>();
 struct Segment {
     runs: Vec<u8>,
     routes: Vec<Arc<RouteName>>,
+    loans: VecDeque<Arc<Lease>>,
     /// Where the first run is that has messages left, and how many of its messages are gone.
     start: usize,
     popped: usize,
@@ -31,14 +34,14 @@ impl Segment {
         let [count, step, route, priority] =
             [8, 9, 10, 11].map(|index| u32::from_ne_bytes(prefix.as_chunks().0[index]) as usize);
         let (metadata, rest) = rest.split_at(header.metadata_len());
-        let bodies = &rest[..(count - 1) * step + header.body_len()];
         let route = if header.route() == 0 { None } else { self.routes.get(route) };
+        let stamp = Stamp { sequence, deadline, priority: priority as u8 };
+        if count == 0 {
+            return (Parcel::loaned(header, metadata, route, &self.loans[0]), stamp, PREFIX_BYTES + metadata.len());
+        }
+        let bodies = &rest[..(count - 1) * step + header.body_len()];
         let run = Run { header, metadata, bodies: bodies.into(), step, count };
-        (
-            Parcel::new(run, route),
-            Stamp { sequence, deadline, priority: priority as u8 },
-            PREFIX_BYTES + metadata.len() + bodies.len(),
-        )
+        (Parcel::new(run, route), stamp, PREFIX_BYTES + metadata.len() + bodies.len())
     }
 
     fn bytes(&self) -> usize {
@@ -68,26 +71,27 @@ impl Backlog {
 
     /// Copies messages to the back.
     #[inline]
-    pub fn push(&mut self, Parcel { run, route, .. }: Parcel<'_>, stamp: Stamp) {
-        let len = PREFIX_BYTES + run.metadata.len() + run.bodies.size();
+    pub fn push(&mut self, parcel @ Parcel { run, route, loan, .. }: Parcel<'_>, stamp: Stamp) {
+        let len = PREFIX_BYTES + run.metadata.len() + parcel.bodies_to_copy().size();
         if self.segments.back().is_none_or(|last| last.runs.capacity() - last.runs.len() < len) {
             let runs = Vec::with_capacity(self.bytes.min(SEGMENT_BYTES).max(len) / len * len);
             self.bytes += runs.capacity();
-            self.segments.push_back(Segment { runs, routes: Vec::new(), start: 0, popped: 0 });
+            self.segments.push_back(Segment { runs, routes: Vec::new(), loans: VecDeque::new(), start: 0, popped: 0 });
         }
-        let Segment { runs, routes, .. } = self.segments.back_mut().expect("there is a segment with room");
+        let Segment { runs, routes, loans, .. } = self.segments.back_mut().expect("there is a segment with room");
         if let Some(route) = route
             && !routes.last().is_some_and(|last| Arc::ptr_eq(last, route))
         {
             routes.push(route.clone());
             self.bytes += size_of_val(route);
         }
-        let numbers = [run.count, run.step, routes.len().saturating_sub(1), stamp.priority.into()];
+        loans.extend(loan.cloned());
+        let numbers = [if loan.is_some() { 0 } else { run.count }, run.step, routes.len().saturating_sub(1), stamp.priority.into()];
         runs.extend_from_slice(&run.header.to_bytes());
         runs.extend_from_slice([stamp.sequence, stamp.deadline].map(u64::to_ne_bytes).as_flattened());
         runs.extend_from_slice(numbers.map(|number| (number as u32).to_ne_bytes()).as_flattened());
         runs.extend_from_slice(run.metadata);
-        run.bodies.append_to(runs);
+        parcel.bodies_to_copy().append_to(runs);
         self.count += run.count as u64;
     }
 
@@ -105,6 +109,9 @@ impl Backlog {
         let Some(segment) = self.segments.front_mut() else { return };
         let (whole, _, len) = segment.first();
         let left = whole.count() - segment.popped;
+        if whole.loan.is_some() {
+            segment.loans.pop_front();
+        }
         self.count -= count as u64;
         segment.popped += count;
         if count == left {

@@ -2,6 +2,7 @@
 //!
 //! These numbers only steer back-pressure, and publish no other data, so they need no ordering.
 
+use super::loans::{Pools, Quota};
 use crate::settings::Limits;
 use crate::store::Status;
 use crossbeam::utils::CachePadded;
@@ -16,17 +17,18 @@ const ALWAYS_ALLOWED_BYTES: usize = 64 << 10;
 /// Once this much waits to be written, the queues that write hold back their publishers.
 const MAX_UNWRITTEN_BYTES: usize = 32 << 20;
 
-/// The memory of all backlogs, and its limits.
+/// The memory of all backlogs and loans, and its limits.
 pub struct Budget {
     used_bytes: CachePadded<AtomicUsize>,
     store: Arc<Status>,
     limits: Limits,
+    pub loans: Pools,
 }
 
 impl Budget {
     /// With nothing used.
     pub fn new(limits: &Limits, store: Arc<Status>) -> Arc<Budget> {
-        Arc::new(Budget { used_bytes: CachePadded::default(), store, limits: *limits })
+        Arc::new(Budget { used_bytes: CachePadded::default(), store, limits: *limits, loans: Pools::default() })
     }
 
     /// Checks that copying `bytes` to each of `queues` is safe.
@@ -50,6 +52,17 @@ impl Budget {
         bytes + more <= ALWAYS_ALLOWED_BYTES || self.used_bytes.load(Relaxed) + more <= self.limits.max_backlog_bytes
     }
 
+    /// Whether a loan that has to wait may stay where it is.
+    pub(super) fn is_kept(&self) -> bool {
+        self.used_bytes.load(Relaxed) <= self.limits.max_backlog_bytes
+    }
+
+    /// Counts something that takes `now` bytes, and took `before`.
+    #[inline]
+    pub(super) fn charge(&self, now: usize, before: usize) {
+        self.used_bytes.fetch_add(now.wrapping_sub(before), Relaxed);
+    }
+
     /// The most that a queue may hold which keeps only the newest, and so never uses the disk for room.
     pub(super) fn max_newest_bytes(&self) -> usize {
         self.limits.max_backlog_bytes.max(ALWAYS_ALLOWED_BYTES)
@@ -57,8 +70,8 @@ impl Budget {
 
     /// A gauge for a new queue.
     pub fn gauge(self: &Arc<Self>) -> Arc<Gauge> {
-        let (memory_bytes, state, jam) = Default::default();
-        Arc::new(Gauge { memory_bytes, state, jam, budget: self.clone() })
+        let (memory_bytes, state, jam, quota) = Default::default();
+        Arc::new(Gauge { memory_bytes, state, jam, quota, budget: self.clone() })
     }
 }
 
@@ -94,6 +107,7 @@ pub struct Gauge {
     state: AtomicU8,
     /// The full queue in which its dead letters end up.
     jam: Mutex<Weak<Gauge>>,
+    pub(super) quota: Quota,
     pub(super) budget: Arc<Budget>,
 }
 
@@ -117,7 +131,7 @@ impl Gauge {
         let (before, now) = (self.memory_bytes.load(Relaxed), reading.memory_bytes);
         if now != before {
             self.memory_bytes.store(now, Relaxed);
-            self.budget.used_bytes.fetch_add(now.wrapping_sub(before), Relaxed);
+            self.budget.charge(now, before);
         }
         now > before
     }
@@ -132,6 +146,12 @@ impl Gauge {
     #[inline]
     pub fn is_over_limit(&self) -> bool {
         self.state.load(Relaxed) & state::OVER_LIMIT != 0
+    }
+
+    /// Whether it is likely to take a loan of `len` bytes without a copy.
+    pub fn would_borrow(&self, len: usize) -> bool {
+        let has_backlog = self.state.load(Relaxed) & (state::SIZEABLE | state::WRITES) != 0;
+        self.quota.allows(len) && !has_backlog && self.budget.is_kept()
     }
 
     /// Why they must.

@@ -31,6 +31,10 @@ pub trait Outlet {
     fn verdict(&mut self, context: &mut Self::Context) -> Option<Verdict>;
     /// Shows `each` message after the tag that `released` last gave.
     fn read_back(&mut self, context: &Self::Context, each: impl FnMut(Parcel<'_>));
+    /// Whether its ring points at any loan.
+    fn has_loans(&self) -> bool;
+    /// Ends the leases that the consumer is done with. Returns whether there were any.
+    fn return_loans(&mut self, context: &mut Self::Context) -> bool;
     /// Tells the consumer to skip a message, if it has not yet come to it.
     fn withdraw(&mut self, tag: u64, context: &Self::Context);
     /// How many messages the consumer says that it has skipped.

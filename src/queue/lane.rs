@@ -133,7 +133,11 @@ impl Lane {
             return false;
         }
         if self.disk.count == 0 {
-            if budget.has_room(self.front.bytes(), parcel.run.bytes()) {
+            let fits = match parcel.loan {
+                Some(_) => budget.is_kept(),
+                None => budget.has_room(self.front.bytes(), parcel.run.bytes()),
+            };
+            if fits {
                 self.front.push(parcel, stamp);
                 return false;
             }

@@ -15,6 +15,7 @@ mod budget;
 mod consumers;
 mod lane;
 mod ledger;
+pub mod loans;
 mod newest;
 mod parcel;
 mod services;

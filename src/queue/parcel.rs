@@ -1,6 +1,8 @@
 //! Messages on their way through a router.
 
-use ringway_ipc::shm::frame::{Header, Metadata, PooledRun, Run, split_hidden};
+use super::loans::Lease;
+use ringway_ipc::shm::frame::{Header, Metadata, PooledRun, Run, flag, kind, split_hidden};
+use ringway_ipc::shm::memory::Span;
 use std::sync::Arc;
 
 /// What a route id stands for.
@@ -37,13 +39,28 @@ pub struct Parcel<'a> {
     pub route: Option<&'a Arc<RouteName>>,
     /// A copy of exactly these frames.
     pub pooled: Option<&'a Pooled>,
+    /// Present if it is one message, whose body can be kept or passed on without a copy.
+    pub loan: Option<&'a Arc<Lease>>,
 }
 
 impl<'a> Parcel<'a> {
-    /// With no pooled copy.
+    /// With no pooled copy and no loan.
     #[inline(always)]
     pub fn new(run: Run<'a>, route: Option<&'a Arc<RouteName>>) -> Parcel<'a> {
-        Parcel { run, route, pooled: None }
+        Parcel { run, route, pooled: None, loan: None }
+    }
+
+    /// The message that `loan` is the body of. `header` is that of any frame that stands for it.
+    pub fn loaned(header: Header, metadata: &'a [u8], route: Option<&'a Arc<RouteName>>, loan: &'a Arc<Lease>) -> Self {
+        let body = loan.buffer.body();
+        let header = header.recast(kind::MESSAGE, body.size()).without_flags(flag::LOANED);
+        Parcel { loan: Some(loan), ..Parcel::new(Run::one(header, metadata, body), route) }
+    }
+
+    /// The bodies that whoever keeps the parcel has to copy.
+    #[inline(always)]
+    pub fn bodies_to_copy(&self) -> Span<'a> {
+        if self.loan.is_some() { [].as_slice().into() } else { self.run.bodies }
     }
 
     /// The number of messages.
@@ -55,7 +72,7 @@ impl<'a> Parcel<'a> {
     /// `count` messages, at least 1, from message `first` on.
     #[inline(always)]
     pub fn part(&self, first: usize, count: usize) -> Parcel<'a> {
-        Parcel::new(self.run.part(first, count), self.route)
+        Parcel { run: self.run.part(first, count), pooled: None, ..*self }
     }
 
     /// All but the first `count` messages, if any are left.
@@ -76,7 +93,7 @@ impl<'a> Parcel<'a> {
     /// The same messages with more [`flag`](ringway_ipc::shm::frame::flag)s.
     #[inline(always)]
     pub fn flagged(&self, flags: u8) -> Parcel<'a> {
-        Parcel::new(Run { header: self.run.header.with_flags(flags), ..self.run }, self.route)
+        Parcel { run: Run { header: self.run.header.with_flags(flags), ..self.run }, pooled: None, ..*self }
     }
 
     /// Whether the messages have any of `flags`.
@@ -104,26 +121,32 @@ impl<'a> Parcel<'a> {
     }
 }
 
-/// A parcel with a copy of its own.
+/// A parcel with a copy of its own, or a lease.
 pub struct Held {
     header: Header,
     route: Option<Arc<RouteName>>,
     /// The metadata, then the bodies.
     bytes: Vec<u8>,
+    loan: Option<Arc<Lease>>,
     step: u32,
     count: u32,
 }
 
 impl Held {
-    pub fn copy(Parcel { run, route, .. }: Parcel<'_>) -> Held {
-        let mut bytes = Vec::with_capacity(run.metadata.len() + run.bodies.size());
+    pub fn copy(parcel @ Parcel { run, route, loan, .. }: Parcel<'_>) -> Held {
+        let mut bytes = Vec::with_capacity(run.metadata.len() + parcel.bodies_to_copy().size());
         bytes.extend_from_slice(run.metadata);
-        run.bodies.append_to(&mut bytes);
-        Held { header: run.header, route: route.cloned(), bytes, step: run.step as u32, count: run.count as u32 }
+        parcel.bodies_to_copy().append_to(&mut bytes);
+        let (step, count) = (run.step as u32, run.count as u32);
+        Held { header: run.header, route: route.cloned(), bytes, loan: loan.cloned(), step, count }
     }
 
+    #[inline]
     pub fn parcel(&self) -> Parcel<'_> {
         let (metadata, bodies) = self.bytes.split_at(self.header.metadata_len());
+        if let Some(loan) = &self.loan {
+            return Parcel::loaned(self.header, metadata, self.route.as_ref(), loan);
+        }
         let (step, count) = (self.step as usize, self.count as usize);
         Parcel::new(Run { header: self.header, metadata, bodies: bodies.into(), step, count }, self.route.as_ref())
     }

@@ -48,7 +48,7 @@ impl<O: Outlet> Queue<O> {
         };
         self.consumers.any_active() && self.ready() > 0
             || self.is_over_limit(Overflow::DropHead)
-            || self.consumers.all.iter().any(is_awaited)
+            || self.consumers.all.iter().any(|consumer| is_awaited(consumer) || consumer.outlet.has_loans())
     }
 
     /// When it must next be served, for a message to expire.

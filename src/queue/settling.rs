@@ -12,7 +12,8 @@ impl<O: Outlet> Queue<O> {
     #[inline]
     pub(super) fn collect(&mut self, context: &mut O::Context, services: &mut Services) -> bool {
         self.enter_passed();
-        let matters = !self.consumers.is_one_without_limit() || self.consumers.all[0].ledger.needs_following();
+        let is_followed = |only: &super::Consumer<O>| only.ledger.needs_following() || only.outlet.has_loans();
+        let matters = !self.consumers.is_one_without_limit() || is_followed(&self.consumers.all[0]);
         let worked = matters && self.collect_all(context, services);
         self.consumers.line_up();
         worked
@@ -28,8 +29,9 @@ impl<O: Outlet> Queue<O> {
     fn collect_from(&mut self, index: usize, context: &mut O::Context, services: &mut Services) -> bool {
         let consumer = &mut self.consumers.all[index];
         let before = consumer.in_flight();
+        let returned = consumer.outlet.has_loans() && consumer.outlet.return_loans(context);
         if before == 0 {
-            return false;
+            return returned;
         }
         if consumer.terms.mode == Mode::InOrder {
             let released = consumer.outlet.released(context);
@@ -51,7 +53,7 @@ impl<O: Outlet> Queue<O> {
             self.books.counts.settled -= newly;
             self.books.counts.superseded += newly;
         }
-        consumer.in_flight() != before
+        returned || consumer.in_flight() != before
     }
 
     #[inline(always)]

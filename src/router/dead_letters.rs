@@ -9,7 +9,7 @@ use super::replies::{Replies, Sender};
 use super::switch::{Switch, with_hidden_keys};
 use crate::queue::{Dying, Parcel};
 use crate::store::LogId;
-use ringway_ipc::shm::frame::{Metadata, Run, flag, kind};
+use ringway_ipc::shm::frame::{MAX_INLINE_BYTES, Metadata, Run, flag, kind};
 use std::collections::VecDeque;
 
 #[derive(Default)]
@@ -64,7 +64,12 @@ impl DeadLetters {
             metadata = with_hidden_keys(Metadata::parse(&metadata).unwrap_or_default());
             flags |= flag::HIDDEN_KEYS;
         }
-        let parcel = Parcel::new(Run::single(kind::MESSAGE, 0, flags, &metadata, body.as_slice().into()), None);
+        let run = Run::single(kind::MESSAGE, 0, flags, &metadata, body.as_slice().into());
+        let loan = match (body.len() > MAX_INLINE_BYTES).then(|| switch.queues.context.lend_copy(run.bodies)) {
+            Some(None) => return false,
+            loan => loan.flatten(),
+        };
+        let parcel = Parcel { loan: loan.as_ref(), ..Parcel::new(run, None) };
         let sender = || Sender { replies: self.replies.clone(), sequence: self.routed + 1, count: 1 };
         let delivered = switch.queues.deliver_from(sender, parcel, &letter.queues);
         if let Some((_, full)) = switch.queues.obstacles.drain(..).next() {

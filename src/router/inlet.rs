@@ -10,11 +10,13 @@ use super::queues::{Obstacle, Queues, note_if_full};
 use super::replies::{Replies, Reply};
 use super::returns::Returns;
 use super::{ClientId, HandleId};
+use crate::queue::loans::Lease;
 use crate::topology::{QueueId, VhostId};
 use ringway_ipc::Fullness;
 use ringway_ipc::shm::ring::Reader;
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// Who publishes on a ring.
@@ -32,6 +34,8 @@ pub struct Inlet {
     /// The number of them that came before the first to meet a queue that is still full.
     unobstructed: u64,
     pub obstacles: Vec<Obstacle>,
+    /// That of its next frame, while that waits for room in a link.
+    pub waiting_loan: Option<Arc<Lease>>,
     pub returns: Returns,
     pub replies: Replies,
     /// The messages that a queue has refused, and one on another router still may.
@@ -63,6 +67,7 @@ impl Inlet {
             routed: 0,
             unobstructed: 0,
             obstacles: Vec::new(),
+            waiting_loan: None,
             returns: Returns::new(returns),
             replies: Replies::default(),
             refused: BTreeSet::new(),
@@ -106,7 +111,7 @@ impl Inlet {
         if !self.replies.is_empty() {
             self.read_replies(safe, &mut queues.context);
         }
-        let returned = (self.returns.posted != self.announced_returns || self.returns.has_backlog())
+        let returned = (self.returns.posted != self.announced_returns || self.returns.is_pending())
             && self.send_returns(&mut queues.context);
         self.obstacles.retain(|(_, gauge)| gauge.is_full());
         let held_back = !self.obstacles.is_empty();
@@ -115,7 +120,7 @@ impl Inlet {
         }
         let confirmed = safe.min(self.unobstructed).max(self.confirmed);
         let released = if held_back || self.returns.is_full() { self.released } else { self.reader.position() };
-        self.owed = held_back || self.confirms.is_waiting() || self.returns.has_backlog();
+        self.owed = held_back || self.confirms.is_waiting() || self.returns.is_pending();
         if (confirmed, released, held_back) == (self.confirmed, self.released, self.held_back) {
             return returned;
         }
@@ -178,7 +183,7 @@ impl Inlet {
     /// Asks the publisher to ring the doorbell when it commits, or makes room for waiting returns.
     pub fn set_router_asleep(&mut self, asleep: bool) {
         self.reader.signals().attention.0.reader_asleep.set(asleep);
-        if self.returns.has_backlog() {
+        if self.returns.is_pending() {
             self.returns.outlet.set_router_asleep(asleep);
         }
     }

@@ -3,6 +3,7 @@
 //! Whatever is slow to free, such as a mapping or a backlog, is handed back and freed there.
 
 use super::{ClientId, HandleId, Inlet, Origin, Outlet, Router, Slot};
+use crate::queue::loans::Pool;
 use crate::queue::{Got, Held, Queue, Remains, RouteName, Terms};
 use crate::routing::{Sieve, Tables};
 use crate::topology::{Change, ExchangeId, QueueId};
@@ -52,6 +53,7 @@ impl Router {
     /// Tells the store what consumers have settled and seen, and ends [`Router::run`].
     pub fn stop(&mut self) {
         let (queues, context, services) = self.switch.queues.residents();
+        context.budget.loans.freeze();
         queues.for_each(|queue| queue.wind_up(context, services));
         services.store.submit();
         self.stopping = true;
@@ -72,6 +74,15 @@ impl Router {
     /// Defines a route id, or with `None` frees it.
     pub fn set_route(&mut self, id: u32, route: Option<(Arc<RouteName>, Origin)>) {
         self.switch.set_route(id, route);
+    }
+
+    /// Lets a client publish from a pool of loans.
+    pub fn add_pool(&mut self, client: ClientId, pool: Arc<Pool>) {
+        self.switch.loan_pools.insert(pool.id, (client, pool));
+    }
+
+    pub fn remove_pool(&mut self, id: u64) {
+        self.switch.loan_pools.remove(&id);
     }
 
     pub fn add_publisher(&mut self, inlet: Box<Inlet>) {

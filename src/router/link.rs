@@ -7,6 +7,8 @@
 use super::replies::Sender;
 use super::rings::RingSizes;
 use super::{BATCH_BYTES, Doorbell};
+use crate::queue::Parcel;
+use crate::queue::loans::Lease;
 use crate::topology::QueueId;
 use crossbeam::queue::SegQueue;
 use ringway_ipc::shm::frame::{HEADER_BYTES, Header, Run, kind};
@@ -18,11 +20,28 @@ use std::sync::Arc;
 /// Creates a link to the router that `doorbell` wakes.
 pub fn link(sizes: &RingSizes, doorbell: Doorbell, fence: Fence) -> io::Result<(LinkOut, LinkIn)> {
     let (writer, reader) = sizes.link()?;
-    let senders = Arc::new(SegQueue::new());
+    let beside = Arc::<Beside>::default();
     Ok((
-        LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new(), senders: senders.clone() },
-        LinkIn { reader, targets: Vec::new(), encoded_targets: Vec::new(), senders, sender: None },
+        LinkOut { writer, doorbell, fence, current: Vec::new(), staged: Vec::new(), beside: beside.clone() },
+        LinkIn { reader, targets: Vec::new(), encoded_targets: Vec::new(), beside, sender: None },
     ))
+}
+
+/// What cannot go through a ring.
+#[derive(Default)]
+struct Beside {
+    /// One for each `SENDER` frame.
+    senders: SegQueue<Sender>,
+    /// One for each `LOAN` frame, which has no body.
+    loans: SegQueue<Arc<Lease>>,
+}
+
+/// The frames that stand for `parcel` in a link.
+fn frames(parcel: Parcel<'_>) -> Run<'_> {
+    match parcel.loan {
+        Some(_) => Run::one(parcel.run.header.recast(kind::LOAN, 0), parcel.run.metadata, parcel.bodies_to_copy()),
+        None => parcel.run,
+    }
 }
 
 /// The sending end.
@@ -34,8 +53,7 @@ pub struct LinkOut {
     current: Vec<QueueId>,
     /// The other router's share of the targets of the run in hand.
     pub staged: Vec<QueueId>,
-    /// One for each `SENDER` frame.
-    senders: Arc<SegQueue<Sender>>,
+    beside: Arc<Beside>,
 }
 
 impl LinkOut {
@@ -43,9 +61,9 @@ impl LinkOut {
         Header::new(kind::TARGETS, 0, 0, 0, self.staged.len() * size_of::<u32>())
     }
 
-    /// Whether `run` can go to the staged targets now.
-    pub fn reserve(&mut self, run: &Run<'_>) -> bool {
-        let bytes = self.targets_header().stride() + HEADER_BYTES + run.bytes();
+    /// Whether `parcel` can go to the staged targets now.
+    pub fn reserve(&mut self, parcel: Parcel<'_>) -> bool {
+        let bytes = self.targets_header().stride() + HEADER_BYTES + frames(parcel).bytes();
         bytes <= self.writer.room() || {
             let has_room = self.writer.make_room(bytes, self.released());
             self.writer.commit();
@@ -54,8 +72,8 @@ impl LinkOut {
         }
     }
 
-    /// Sends `run` to the staged targets, after a successful [`LinkOut::reserve`].
-    pub fn send(&mut self, run: &Run<'_>, sender: Option<&Sender>) {
+    /// Sends `parcel` to the staged targets, after a successful [`LinkOut::reserve`].
+    pub fn send(&mut self, parcel: Parcel<'_>, sender: Option<&Sender>) {
         if self.staged != self.current {
             let header = self.targets_header();
             let (slots, _) = self.writer.claim_body(header).as_chunks_mut();
@@ -64,10 +82,13 @@ impl LinkOut {
             self.current.clone_from(&self.staged);
         }
         if let Some(sender) = sender {
-            self.senders.push(sender.clone());
+            self.beside.senders.push(sender.clone());
             self.writer.append(Header::new(kind::SENDER, 0, 0, 0, 0));
         }
-        self.writer.append_run(run);
+        if let Some(loan) = parcel.loan {
+            self.beside.loans.push(loan.clone());
+        }
+        self.writer.append_run(&frames(parcel));
     }
 
     pub fn commit(&mut self) {
@@ -104,7 +125,7 @@ pub struct LinkIn {
     pub reader: Reader,
     pub targets: Vec<QueueId>,
     encoded_targets: Vec<u8>,
-    senders: Arc<SegQueue<Sender>>,
+    beside: Arc<Beside>,
     /// Whose the next run is.
     pub sender: Option<Sender>,
 }
@@ -114,7 +135,7 @@ impl LinkIn {
     pub fn obey(&mut self, header: Header) {
         match header.kind() {
             kind::WRAP => return self.reader.wrap(),
-            kind::SENDER => self.sender = self.senders.pop(),
+            kind::SENDER => self.sender = self.beside.senders.pop(),
             _ => {
                 self.encoded_targets.clear();
                 self.reader.frame(header).body().append_to(&mut self.encoded_targets);
@@ -124,6 +145,12 @@ impl LinkIn {
             }
         }
         self.reader.advance(header.stride());
+    }
+
+    /// The lease that came with the next frame, if that is a loan.
+    #[inline(always)]
+    pub fn take_loan(&self, header: Header) -> Option<Arc<Lease>> {
+        (header.kind() == kind::LOAN).then(|| self.beside.loans.pop())?
     }
 
     /// The most bytes of the next run: those of its sender's messages, if it has one.

@@ -109,8 +109,7 @@ impl Router {
             let (pool, descriptor) = pool::Pool::new()?;
             let queues = queues::Queues::new(
                 outgoing,
-                budget.clone(),
-                outlet::Context { laps, pool, congested: false, faults: Vec::new() },
+                outlet::Context { laps, pool, budget: budget.clone(), congested: false, faults: Vec::new() },
                 services,
             );
             let router = Router {

@@ -8,9 +8,11 @@
 use super::laps::{Lap, Laps};
 use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
-use crate::queue::{self, Parcel, Pooled, RouteName};
+use crate::queue::loans::{Buffer, Lease};
+use crate::queue::{self, Budget, Parcel, Pooled, RouteName};
 use foldhash::HashMap;
-use ringway_ipc::shm::frame::{Header, PooledRun, Run, align, kind};
+use ringway_ipc::shm::frame::{HEADER_BYTES, Header, MAX_INLINE_BYTES, PooledRun, Run, align, flag, kind};
+use ringway_ipc::shm::loans::Place;
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::shm::ring::{Corrupt, Writer, before};
 use ringway_ipc::shm::signals::{Fence, notice};
@@ -21,14 +23,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A lap has about this many checkpoints. Space comes back in steps of that size.
 const CHECKPOINTS_PER_LAP: usize = 8;
+/// A consumer that holds this many loans is not given a copy of a body that is too large for its ring.
+const LOANS_BEFORE_A_LARGE_COPY: usize = 2;
 
 /// What the outlets of one router share.
 pub struct Context {
     pub laps: Laps,
     pub pool: Pool,
+    pub budget: Arc<Budget>,
     /// Set when a consumer is found to lag, for the publisher that is being served to hear of.
     pub congested: bool,
     pub faults: Vec<Fault>,
+}
+
+impl Context {
+    /// A loan with a copy of a body that is too large for a ring, unless the system has run out of something.
+    #[cold]
+    pub fn lend_copy(&self, body: Span<'_>) -> Option<Arc<Lease>> {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        let warn = |error| tracing::warn!("a large message has to wait: {error}; check `ulimit -n` and vm.max_map_count");
+        Buffer::copy(body, &self.budget).map_err(|error| WARNING.call_once(|| warn(error))).ok().map(Lease::new)
+    }
 }
 
 /// A frame boundary, and the number of messages before it.
@@ -50,6 +65,8 @@ pub struct Outlet {
     former_routes: VecDeque<(u64, u32, Arc<RouteName>)>,
     /// Leases on the pool, each with the position after the last frame that needs it.
     leases: VecDeque<(u64, Arc<()>)>,
+    /// Likewise on loans, each with the position after its message.
+    loans: VecDeque<(u64, Arc<Lease>)>,
     /// The last checkpoint that the consumer is known to have passed, and those after it.
     passed: Checkpoint,
     ahead: VecDeque<Checkpoint>,
@@ -75,6 +92,7 @@ impl Outlet {
             routes: HashMap::default(),
             former_routes: VecDeque::new(),
             leases: VecDeque::new(),
+            loans: VecDeque::new(),
             ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
             released: 0,
             verdicts,
@@ -212,6 +230,9 @@ impl Outlet {
         while self.leases.front().is_some_and(|&(end, _)| !before(self.passed.position, end)) {
             self.leases.pop_front();
         }
+        while self.loans.front().is_some_and(|&(end, _)| !before(self.passed.position, end)) {
+            self.loans.pop_front();
+        }
         Ok(released)
     }
 
@@ -298,8 +319,32 @@ impl Outlet {
         true
     }
 
+    /// Points the consumer at the body of a single message, if there is room.
+    #[inline(never)]
+    fn offer_loan(&mut self, run: Run<'_>, loan: Option<&Arc<Lease>>, context: &mut Context) -> bool {
+        let nothing = Span::from([].as_slice());
+        let message = Run::one(run.header.recast(kind::MESSAGE, 0).with_flags(flag::LOANED), run.metadata, nothing);
+        let bytes = 2 * HEADER_BYTES + Place::BYTES + message.bytes();
+        if bytes > self.writer.room() && !self.refill(bytes, context) {
+            return false;
+        }
+        let may_copy = self.loans.len() < LOANS_BEFORE_A_LARGE_COPY;
+        let Some(loan) = loan.cloned().or_else(|| may_copy.then(|| context.lend_copy(run.bodies))?) else { return false };
+        self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], loan.buffer.place.to_bytes().as_slice().into()));
+        self.writer.append_run(&message);
+        self.taken += 1;
+        self.checkpoint();
+        self.loans.push_back((self.writer.position(), loan));
+        // At this frame, the consumer drops any copy that it has made.
+        self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], nothing));
+        true
+    }
+
     #[inline(never)]
     fn offer_in_parts(&mut self, run: Run<'_>, context: &mut Context) -> usize {
+        if run.header.body_len() > MAX_INLINE_BYTES {
+            return self.offer_loan(run.part(0, 1), None, context).into();
+        }
         let (stride, mut accepted) = (run.header.stride(), 0);
         while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
             let count = (self.writer.room() / stride).min(run.count - accepted);
@@ -321,6 +366,9 @@ impl queue::Outlet for Outlet {
             && !self.introduce(parcel.run.header.route(), route, context)
         {
             return 0;
+        }
+        if parcel.loan.is_some() {
+            return self.offer_loan(parcel.run, parcel.loan, context).into();
         }
         if parcel.pooled.is_some_and(|pooled| self.offer_pooled(pooled, parcel.run, context)) {
             return parcel.count();
@@ -354,10 +402,24 @@ impl queue::Outlet for Outlet {
         {
             metadata.clear();
             content.slice(0, header.metadata_len()).append_to(&mut metadata);
+            let (route, end) = (self.route_at(position, header.route()), position.wrapping_add(header.stride() as u64));
             let body = content.slice(align(metadata.len()), header.body_len());
-            let run = Run::single(kind::MESSAGE, header.route(), header.flags(), &metadata, body);
-            each(Parcel::new(run, self.route_at(position, header.route())));
+            each(match self.loans.iter().find(|loan| loan.0 == end) {
+                Some((_, loan)) => Parcel::loaned(header, &metadata, route, loan),
+                None => Parcel::new(Run::one(header.recast(kind::MESSAGE, body.size()), &metadata, body), route),
+            });
         }
+    }
+
+    #[inline(always)]
+    fn has_loans(&self) -> bool {
+        !self.loans.is_empty()
+    }
+
+    fn return_loans(&mut self, context: &mut Context) -> bool {
+        let before = self.loans.len();
+        self.catch_up_or_report(context);
+        self.loans.len() != before
     }
 
     fn withdraw(&mut self, tag: u64, context: &Context) {

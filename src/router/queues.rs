@@ -6,7 +6,7 @@ use super::link::LinkOut;
 use super::outlet::{Context, Outlet};
 use super::pool::Pool;
 use super::replies::{self, Reply, Sender};
-use crate::queue::{Budget, Gauge, Identity, Lane, Parcel, Queue, Services};
+use crate::queue::{Gauge, Identity, Lane, Parcel, Queue, Services};
 use crate::topology::{Overflow, QueueId, QueueRules};
 use foldhash::HashSet;
 use ringway_ipc::shm::frame::{Header, Run, flag};
@@ -48,7 +48,6 @@ pub type Obstacle = (QueueId, Arc<Gauge>);
 
 pub struct Queues {
     slots: Vec<Slot>,
-    budget: Arc<Budget>,
     /// Those that have been offered messages since the last commit.
     touched: Vec<QueueId>,
     agenda: Agenda,
@@ -71,10 +70,9 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(links: Vec<Option<LinkOut>>, budget: Arc<Budget>, context: Context, services: Services) -> Queues {
+    pub fn new(links: Vec<Option<LinkOut>>, context: Context, services: Services) -> Queues {
         Queues {
             slots: Vec::new(),
-            budget,
             touched: Vec::new(),
             agenda: Agenda::default(),
             replying: HashSet::default(),
@@ -133,12 +131,27 @@ impl Queues {
     /// Fails if the daemon cannot afford to give `bytes` to each of `targets`.
     #[inline(always)]
     pub fn admit(&self, bytes: usize, targets: &[QueueId]) -> Result<(), Limit> {
-        let is_full = |id: &QueueId| match self.slots.get(id.0 as usize) {
-            Some(Slot::Here(resident)) => resident.queue.gauge().is_full(),
-            Some(Slot::Elsewhere { identity, .. }) => identity.gauge.is_full(),
-            _ => false,
+        let is_full = |id| self.identity(id).is_some_and(|queue| queue.gauge.is_full());
+        self.context.budget.admit(bytes, targets.len(), || targets.iter().any(is_full))
+    }
+
+    /// Likewise for a loan, which costs nothing more in the queues that borrow it.
+    pub fn admit_loan(&self, parcel: Parcel<'_>, targets: &[QueueId]) -> Result<(), Limit> {
+        let copies = |queue: &&Identity| {
+            queue.durable && parcel.has(flag::PERSISTENT) || !queue.gauge.would_borrow(parcel.run.header.body_len())
         };
-        self.budget.admit(bytes, targets.len(), || targets.iter().any(is_full))
+        let copiers = targets.iter().filter_map(|id| self.identity(id)).filter(copies).count();
+        // The loan itself is in the budget already, and is held to the ceiling too.
+        self.context.budget.admit(parcel.run.bytes() * copiers, targets.len().min(1), || true)
+    }
+
+    #[inline(always)]
+    fn identity(&self, id: &QueueId) -> Option<&Identity> {
+        match self.slots.get(id.0 as usize)? {
+            Slot::Here(resident) => Some(resident.queue.identity()),
+            Slot::Elsewhere { identity, .. } => Some(identity),
+            Slot::Vacant => None,
+        }
     }
 
     /// Whether a message for `targets` must go by [`Queues::deliver_from`].
@@ -208,7 +221,7 @@ impl Queues {
     /// Gives `parcel` to those of `targets` that live on this router.
     #[inline(always)]
     pub fn deliver_here(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
-        if Pool::suits(&parcel.run, targets.len()) {
+        if parcel.loan.is_none() && Pool::suits(&parcel.run, targets.len()) {
             self.deliver_through_pool(parcel, targets);
         } else {
             self.enqueue(parcel, targets);
@@ -279,11 +292,11 @@ impl Queues {
                 note_if_full(&mut self.obstacles, id, &identity.gauge);
             }
         }
-        if !self.links.iter_mut().flatten().all(|link| link.staged.is_empty() || link.reserve(&parcel.run)) {
+        if !self.links.iter_mut().flatten().all(|link| link.staged.is_empty() || link.reserve(parcel)) {
             return false;
         }
         for link in self.links.iter_mut().flatten().filter(|link| !link.staged.is_empty()) {
-            link.send(&parcel.run, self.sender.as_ref());
+            link.send(parcel, self.sender.as_ref());
             self.crossed = true;
         }
         self.services.stored |= durable && parcel.has(flag::PERSISTENT);

@@ -34,8 +34,14 @@ impl Returns {
     }
 
     #[inline(always)]
-    pub fn has_backlog(&self) -> bool {
+    fn has_backlog(&self) -> bool {
         self.backlog.count() > 0
+    }
+
+    /// Whether there is more to do once the publisher has read some.
+    #[inline(always)]
+    pub fn is_pending(&self) -> bool {
+        self.has_backlog() || self.outlet.has_loans()
     }
 
     #[inline(always)]
@@ -46,6 +52,7 @@ impl Returns {
     /// Commits what was posted, and as much of the backlog as fits. Returns whether any of that did.
     pub fn send(&mut self, context: &mut Context) -> bool {
         let mut bytes = 0;
+        self.outlet.return_loans(context);
         while bytes < BATCH_BYTES
             && let Some((parcel, _)) = self.backlog.front()
             && self.outlet.offer(parcel, context) > 0

@@ -1,8 +1,8 @@
 //! Creating rings. That takes system calls, so the control thread does it.
 
-use super::laps::{MAX_LAP_BYTES, MIN_LAP_BYTES};
+use super::laps::MIN_LAP_BYTES;
 use crate::settings::Limits;
-use ringway_ipc::shm::frame::MAX_METADATA_BYTES;
+use ringway_ipc::shm::frame::{MAX_INLINE_BYTES, MAX_METADATA_BYTES};
 use ringway_ipc::shm::memory::{Access, Region, SignalsPage};
 use ringway_ipc::shm::ring::{Reader, Writer};
 use std::io;
@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 /// The lap to which a publisher may grow its ring, and so about what it overshoots a full queue by.
 pub const INGRESS_LAP_BYTES: usize = 1 << 20;
 const LINK_LAP_BYTES: usize = 512 << 10;
-/// Covers headers, padding, what dead-lettering adds, and the wrapping of a returned message.
+/// Covers headers, padding, and what dead-lettering adds.
 const SLACK_BYTES: usize = 16 << 10;
 
 /// The capacities of a daemon's rings. They are address space: only a ring's lap takes memory.
@@ -24,9 +24,9 @@ pub struct RingSizes {
 impl RingSizes {
     pub fn new(limits: &Limits) -> RingSizes {
         // Metadata with hidden keys has the properties twice.
-        let largest_frame = limits.max_message_bytes + 2 * MAX_METADATA_BYTES + SLACK_BYTES;
+        let largest_frame = MAX_INLINE_BYTES + 2 * MAX_METADATA_BYTES + SLACK_BYTES;
         // A large frame may start anywhere before its own size.
-        let capacity_for = |frame: usize| (2 * frame).max(MAX_LAP_BYTES + SLACK_BYTES).next_multiple_of(4096);
+        let capacity_for = |frame: usize| (2 * frame).next_multiple_of(4096);
         let all_targets = limits.max_queues * size_of::<u32>();
         RingSizes { capacity: capacity_for(largest_frame), link_capacity: capacity_for(largest_frame + all_targets) }
     }

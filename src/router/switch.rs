@@ -1,18 +1,21 @@
 //! The data path: frames from a ring, through the tables, to queues.
 
-use super::BATCH_BYTES;
 use super::inlet::{Inlet, Origin};
 use super::link::LinkIn;
 use super::memo::{Memo, Probe};
 use super::queues::Queues;
 use super::replies::{self, Replies, Sender};
 use super::returns::Returns;
+use super::{BATCH_BYTES, ClientId};
+use crate::queue::loans::{Buffer, Lease, Pool};
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
+use foldhash::HashMap;
 use ringway_ipc::Refusal;
 use ringway_ipc::properties::without_bcc;
-use ringway_ipc::shm::frame::{Header, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
+use ringway_ipc::shm::loans::Place;
 use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
 use std::sync::Arc;
 
@@ -38,13 +41,17 @@ pub struct Switch {
     /// The private copy of the metadata in hand.
     metadata: Vec<u8>,
     max_message_bytes: usize,
+    max_inline_bytes: usize,
+    /// The open pools of loans, each with its client.
+    pub loan_pools: HashMap<u64, (ClientId, Arc<Pool>)>,
     pub queues: Queues,
 }
 
 impl Switch {
     pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
-        let (routes, unroutable, memo, metadata) = Default::default();
-        Switch { tables, epoch: 1, routes, unroutable, memo, metadata, max_message_bytes, queues }
+        let (routes, unroutable, memo, metadata, loan_pools) = Default::default();
+        let max_inline_bytes = max_message_bytes.min(MAX_INLINE_BYTES);
+        Switch { tables, epoch: 1, routes, unroutable, memo, metadata, max_message_bytes, max_inline_bytes, loan_pools, queues }
     }
 
     pub fn apply(&mut self, change: &Change) {
@@ -87,7 +94,11 @@ impl Switch {
                 continue;
             }
             if !matches!(header.kind(), kind::MESSAGE | kind::PACKED) {
-                return Err(Corrupt("a frame is of a kind that only routers write"));
+                match self.route_loan(inlet, header)? {
+                    true => bytes += header.stride(),
+                    false => break,
+                }
+                continue;
             }
             if header.route() == 0 {
                 let remembered = self.route_remembered(inlet, BATCH_BYTES - bytes);
@@ -99,16 +110,27 @@ impl Switch {
             if bytes > 0 && header.metadata_len() > 0 {
                 inlet.reader.read_ahead(0);
             }
-            let Some((count, len)) =
-                self.route_run(&inlet.reader, header, inlet.origin, inlet.routed, &mut inlet.returns, &inlet.replies)?
-            else {
-                break;
-            };
-            inlet.reader.advance(len);
-            inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
+            let Some(len) = self.route_run(inlet, header, None)? else { break };
             bytes += len;
         }
         Ok(bytes)
+    }
+
+    /// Routes the frame with `header`, which can only be a loan. False if a link has no room.
+    #[inline(never)]
+    fn route_loan(&mut self, inlet: &mut Inlet, header: Header) -> Result<bool, Corrupt> {
+        if header.kind() != kind::LOAN {
+            return Err(Corrupt("a frame is of a kind that only routers write"));
+        }
+        let loan = inlet.waiting_loan.take().map(Ok).unwrap_or_else(|| {
+            let place = Place::read(inlet.reader.frame(header).body()).ok_or(Corrupt("a loan is cut short"))?;
+            let pool = self.loan_pools.get(&place.pool).filter(|(client, _)| *client == inlet.origin.client);
+            let (_, pool) = pool.ok_or(Corrupt("a loan is from a pool that is not its connection's"))?;
+            Buffer::at(place, pool, &self.queues.context.budget).map(Lease::new)
+        })?;
+        let routed = self.route_run(inlet, header, Some(&loan))?.is_some();
+        inlet.waiting_loan = (!routed).then_some(loan);
+        Ok(routed)
     }
 
     /// Routes frames for as long as the memo knows them, looking each up while the one before it
@@ -139,28 +161,23 @@ impl Switch {
     #[inline(always)]
     fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
         let frame = reader.message_ahead(distance).filter(|frame| {
-            frame.header.route() == 0 && allows(frame.header, flag::MANDATORY, self.max_message_bytes)
+            frame.header.route() == 0 && allows(frame.header, flag::MANDATORY, self.max_inline_bytes)
         })?;
         Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
     }
 
-    /// Routes the run that starts with `header`, and returns its messages and its bytes. `None` if a link has no room.
+    /// Routes the run that starts with `header`, moves past it, and returns its bytes. `None` if a link has no room.
     #[inline(always)]
-    fn route_run(
-        &mut self,
-        reader: &Reader,
-        header: Header,
-        origin: Origin,
-        routed: u64,
-        returns: &mut Returns,
-        replies: &Replies,
-    ) -> Result<Option<(usize, usize)>, Corrupt> {
+    fn route_run(&mut self, inlet: &mut Inlet, header: Header, loan: Option<&Arc<Lease>>) -> Result<Option<usize>, Corrupt> {
+        let Inlet { reader, origin, routed, returns, replies, .. } = inlet;
         if header.metadata_len() > MAX_METADATA_BYTES {
             return Err(Corrupt("a frame's metadata is too long"));
         }
-        let mut run = private_run(reader, header, &mut self.metadata, BATCH_BYTES);
+        let mut run = private_run(reader, header, &mut self.metadata, if loan.is_some() { 0 } else { BATCH_BYTES });
         let mut len = run.bytes();
-        if header.kind() == kind::PACKED {
+        if let Some(loan) = loan {
+            run = Parcel::loaned(header, run.metadata, None, loan).run;
+        } else if header.kind() == kind::PACKED {
             len = header.stride();
             run =
                 Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
@@ -169,7 +186,8 @@ impl Switch {
         if run.count > 1 && header.stride() > CACHE_LINE_BYTES && run.step < LARGE_BODY_BYTES {
             reader.fetch(len);
         }
-        if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, self.max_message_bytes) {
+        let max_bytes = if loan.is_some() { self.max_message_bytes } else { self.max_inline_bytes };
+        if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, max_bytes) {
             return Err(Corrupt("a frame's flags or size are not allowed"));
         }
         let (route, resolution) = match header.route() {
@@ -192,12 +210,13 @@ impl Switch {
                 (Some(name), resolution)
             }
         };
-        let parcel = Parcel::new(run, route);
+        let parcel = Parcel { loan, ..Parcel::new(run, route) };
         let resolution = resolution.and_then(|resolution| {
-            self.queues
-                .admit(run.bytes(), resolution.queues)
-                .map(|()| resolution)
-                .map_err(|limit| Box::new(limit.into()))
+            let admitted = match loan {
+                Some(_) => self.queues.admit_loan(parcel.flagged(resolution.flags), resolution.queues),
+                None => self.queues.admit(run.bytes(), resolution.queues),
+            };
+            admitted.map(|()| resolution).map_err(|limit| Box::new(limit.into()))
         });
         let delivered = match resolution {
             Ok(Resolution { queues, has_bcc: false, flags: 0, .. })
@@ -205,9 +224,15 @@ impl Switch {
             {
                 self.queues.deliver(parcel, queues)
             }
-            _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, routed + 1),
+            _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, *routed + 1),
         };
-        Ok(delivered.then_some((run.count, len)))
+        if !delivered {
+            return Ok(None);
+        }
+        let count = run.count;
+        inlet.reader.advance(len);
+        inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
+        Ok(Some(len))
     }
 
     /// Delivers about [`BATCH_BYTES`] of what another router has sent, at most. Returns the bytes.
@@ -215,15 +240,17 @@ impl Switch {
         let mut bytes = 0;
         while bytes < BATCH_BYTES {
             let Some(header) = link.reader.peek().expect("only routers write a link") else { break };
-            if header.kind() != kind::MESSAGE {
+            let loan = link.take_loan(header);
+            if header.kind() != kind::MESSAGE && loan.is_none() {
                 link.obey(header);
                 bytes += header.stride();
                 continue;
             }
-            let run = private_run(&link.reader, header, &mut self.metadata, link.max_run_bytes(header));
+            let max_bytes = if loan.is_some() { 0 } else { link.max_run_bytes(header) };
+            let run = private_run(&link.reader, header, &mut self.metadata, max_bytes);
             // A route is freed only after the links are drained of it.
             let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
-            let parcel = Parcel::new(run, route);
+            let parcel = loan.as_ref().map_or(Parcel::new(run, route), |loan| Parcel::loaned(header, run.metadata, route, loan));
             self.queues.replying_to(link.sender.take(), parcel, |queues| queues.deliver_here(parcel, &link.targets));
             let run_bytes = run.bytes();
             link.reader.advance(run_bytes);
@@ -306,7 +333,7 @@ fn divert(
     if let Some(metadata) = &metadata {
         // Having properties, the run is a single message.
         let flags = parcel.run.header.flags() | flag::HIDDEN_KEYS;
-        parcel = Parcel::new(Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), None);
+        parcel = Parcel { run: Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), route: None, ..parcel };
     }
     if resolution.queues.is_empty() {
         unroutable[resolution.exchange.0 as usize] += parcel.count() as u64;

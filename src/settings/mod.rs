@@ -75,7 +75,7 @@ pub struct Limits {
     pub max_request_bytes: usize,
     /// Connections.
     pub max_clients: usize,
-    /// Publishers and consumers, together. The default fits Linux's 65,530 mappings a process.
+    /// Publishers, consumers and pools of loans, together. The default fits Linux's 65,530 mappings a process.
     pub max_rings: usize,
     /// Prepared routes: under 2^24.
     pub max_routes: usize,
@@ -98,7 +98,7 @@ impl Default for Limits {
     fn default() -> Limits {
         let whole_mebibytes = |bytes: usize| bytes >> 20 << 20;
         Limits {
-            max_message_bytes: 16 << 20,
+            max_message_bytes: 256 << 20,
             max_queue_bytes: 16 << 30,
             max_backlog_bytes: whole_mebibytes(memory::available_bytes() / 4).min(256 << 20),
             max_memory_bytes: whole_mebibytes(memory::available_bytes() / 4 * 3),

@@ -224,7 +224,7 @@ fn bodies_of_every_size_arrive_intact_and_in_order(routers: usize) {
     let ringway = daemon.with_queues(&["live", "backlog"]);
     ringway.bind(("amq.fanout", "live", "")).unwrap();
     ringway.bind(("amq.fanout", "backlog", "")).unwrap();
-    assert_eq!(ringway.max_message_bytes(), 16 << 20);
+    assert_eq!(ringway.max_message_bytes(), 256 << 20);
 
     let mut random = fastrand::Rng::with_seed(1);
     let mut sizes = Vec::from_iter((0..=22).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]));

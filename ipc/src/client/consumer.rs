@@ -126,7 +126,7 @@ impl<'a> Delivery<'a> {
         self.inbox.message(self.header)
     }
 
-    /// The body. It starts on a multiple of 16.
+    /// See [`Message::body`].
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
         self.message().body()

@@ -8,11 +8,13 @@
 
 #![allow(unsafe_code)]
 
-use super::message::{Message, RouteNames};
+use super::borrowed::Borrowed;
+use super::message::{Legend, Message};
 use super::session::Session;
 use super::tags::{OpenTags, Tag};
 use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, PooledRun, kind};
+use crate::shm::loans::Place;
 use crate::shm::memory::{Access, Region, SignalsPage};
 use crate::shm::ring::{Corrupt, Reader, Writer};
 use crate::shm::signals::{Fence, Signals, notice};
@@ -67,7 +69,9 @@ struct Missed {
 
 pub struct Inbox {
     reader: Reader,
-    routes: RouteNames,
+    legend: Legend,
+    /// Set at a loan that can never be read, because the daemon has gone. The ring ends there.
+    severed: bool,
     /// The router's pool, what is left of the run that is being read there, and whether the last message came from it.
     pool: Option<Arc<Region>>,
     pooled: PooledRun,
@@ -95,7 +99,8 @@ impl Inbox {
         frames.prefault(prefault_bytes);
         Ok(Inbox {
             reader: Reader::new(frames, signals),
-            routes: RouteNames::default(),
+            legend: Legend::default(),
+            severed: false,
             pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
             verdicts: descriptors.next().map(Verdicts::open).transpose()?,
             tags: OpenTags::new(),
@@ -130,7 +135,7 @@ impl Inbox {
 
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.pooled.count > 0 || self.reader.has_frame()
+        self.pooled.count > 0 || self.reader.has_frame() && !self.severed
     }
 
     /// Gives the router back all that has been read, which settles it unless that takes a verdict.
@@ -219,7 +224,10 @@ impl Inbox {
     fn peek_for(&mut self, is_wanted: impl Fn(u8) -> bool) -> Result<Option<Header>> {
         while self.pooled.count == 0 {
             match self.reader.peek()? {
-                Some(header) if !is_wanted(header.kind()) => self.obey(header)?,
+                Some(header) if !is_wanted(header.kind()) => match self.obey(header) {
+                    Err(Error::Disconnected) => return Ok(None),
+                    obeyed => obeyed?,
+                },
                 found => return Ok(found),
             }
         }
@@ -243,7 +251,14 @@ impl Inbox {
             kind::ROUTE => {
                 let mut names = Vec::new();
                 self.reader.frame(header).metadata().append_to(&mut names);
-                self.routes.insert(header.route(), names.into());
+                self.legend.routes.insert(header.route(), names.into());
+                self.reader.advance(header.stride());
+            }
+            kind::LOAN => {
+                let place = Place::read(self.reader.frame(header).body());
+                let loan = place.map(|place| Borrowed::at(place, &self.session)).transpose();
+                self.severed = matches!(loan, Err(Error::Disconnected));
+                self.legend.loan = loan?;
                 self.reader.advance(header.stride());
             }
             kind::SUPERSEDED => self.skip(header),
@@ -302,7 +317,7 @@ impl Inbox {
         };
         let missed = self.missed_before(self.position().wrapping_sub(header.stride() as u64));
         // SAFETY: The message is committed and not released: see the top of this file.
-        Message::new(header, unsafe { content.assume_stable() }, &self.routes).after_missing(missed)
+        Message::new(header, unsafe { content.assume_stable() }, &self.legend).after_missing(missed)
     }
 
     /// Hands out the message that was just peeked at, as `first`, and some that follow it, `max` at
@@ -319,7 +334,7 @@ impl Inbox {
             while *count < wanted {
                 let content = &contents[*count * run.step..][..run.extent(1)];
                 (*count, *bytes) = (*count + 1, *bytes + header.stride());
-                handle(Message::new(header, content, &inbox.routes).after_missing(std::mem::take(&mut missed)));
+                handle(Message::new(header, content, &inbox.legend).after_missing(std::mem::take(&mut missed)));
             }
             return wanted;
         }
@@ -329,7 +344,7 @@ impl Inbox {
             (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
             // SAFETY: The frame is committed and not released: see the top of this file.
             let content = unsafe { frame.content().assume_stable() };
-            handle(Message::new(frame.header, content, &inbox.routes).after_missing(std::mem::take(&mut missed)));
+            handle(Message::new(frame.header, content, &inbox.legend).after_missing(std::mem::take(&mut missed)));
             next = if *count < max { inbox.reader.message_ahead(*bytes) } else { None };
         }
         *count

@@ -1,8 +1,10 @@
 //! Messages as they arrive.
 
+use super::borrowed::Borrowed;
 use crate::error::{Error, Refusal, Result};
 use crate::properties::{self, Properties};
 use crate::shm::frame::{Header, Metadata, align, flag, kind, split_hidden};
+use crate::shm::memory::Span;
 use foldhash::HashMap;
 use rkyv::api::high::HighValidator;
 use rkyv::bytecheck::CheckBytes;
@@ -11,12 +13,22 @@ use rkyv::util::AlignedVec;
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::num::NonZeroUsize;
+use std::sync::LazyLock;
 
 /// Validation recurses, so without a limit a publisher could overflow its consumer's stack.
 const MAX_ARCHIVE_DEPTH: usize = 256;
 
-/// The encoded exchange and key of each route id that a ring has defined.
-pub(super) type RouteNames = HashMap<u32, Box<[u8]>>;
+/// What earlier frames in a ring have said about its messages.
+#[derive(Default)]
+pub(super) struct Legend {
+    /// The encoded exchange and key of each route id.
+    pub routes: HashMap<u32, Box<[u8]>>,
+    /// The body of the latest message, if that is a loan.
+    pub loan: Option<Borrowed>,
+}
+
+/// That of a message which has all its parts in itself.
+static NO_LEGEND: LazyLock<Legend> = LazyLock::new(Legend::default);
 
 /// A message that is still in its consumer's ring. Nothing is copied or decoded until asked for.
 #[derive(Clone, Copy)]
@@ -24,17 +36,17 @@ pub struct Message<'a> {
     header: Header,
     metadata: &'a [u8],
     body: &'a [u8],
-    routes: &'a RouteNames,
+    legend: &'a Legend,
     missed: u64,
 }
 
 impl<'a> Message<'a> {
     /// `content` starts with the padded metadata, and the body follows.
     #[inline(always)]
-    pub(super) fn new(header: Header, content: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
+    pub(super) fn new(header: Header, content: &'a [u8], legend: &'a Legend) -> Message<'a> {
         let (metadata, body) = content.split_at(align(header.metadata_len()));
         let (metadata, body) = (&metadata[..header.metadata_len()], &body[..header.body_len()]);
-        Message { header, metadata, body, routes, missed: 0 }
+        Message { header, metadata, body, legend, missed: 0 }
     }
 
     #[inline(always)]
@@ -42,10 +54,44 @@ impl<'a> Message<'a> {
         Message { missed, ..self }
     }
 
-    /// The body. It starts on a multiple of 16.
+    /// The body. It starts on a multiple of 16. A [loaned](crate::Publisher::loan) one is copied by the
+    /// first call, so that its publisher cannot change it.
     #[inline(always)]
     pub fn body(&self) -> &'a [u8] {
-        self.body
+        self.loan().map_or(self.body, Borrowed::copy)
+    }
+
+    /// The body, with no copy even if it is loaned.
+    ///
+    /// # Safety
+    /// This trusts the publisher. One that writes to a buffer after publishing it, which safe Rust cannot do,
+    /// changes the bytes under the slice. Whatever it does, and if it dies, they stay readable.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub unsafe fn body_in_place(&self) -> &'a [u8] {
+        // SAFETY: The daemon keeps the slot until the message is released, and the caller vouches for the publisher.
+        unsafe { self.body_span().assume_stable() }
+    }
+
+    /// The length of the body, with no copy.
+    #[inline(always)]
+    pub fn body_len(&self) -> usize {
+        self.body_span().size()
+    }
+
+    /// Whether the body lies in a pool of loans, and not in the consumer's ring.
+    pub fn is_loaned(&self) -> bool {
+        self.loan().is_some()
+    }
+
+    #[inline(always)]
+    fn loan(&self) -> Option<&'a Borrowed> {
+        if self.header.flags() & flag::LOANED == 0 { None } else { self.legend.loan.as_ref() }
+    }
+
+    #[inline(always)]
+    fn body_span(&self) -> Span<'a> {
+        self.loan().map_or(self.body.into(), Borrowed::span)
     }
 
     /// The body as an rkyv archive of `T`, validated and read in place. It may nest 256 pointers deep.
@@ -53,9 +99,9 @@ impl<'a> Message<'a> {
     where
         T::Archived: for<'v> CheckBytes<HighValidator<'v, BoxedError>>,
     {
-        let archive = ArchiveValidator::with_max_depth(self.body, NonZeroUsize::new(MAX_ARCHIVE_DEPTH));
+        let archive = ArchiveValidator::with_max_depth(self.body(), NonZeroUsize::new(MAX_ARCHIVE_DEPTH));
         let mut validator = Validator::new(archive, SharedValidator::new());
-        rkyv::api::access_with_context(self.body, &mut validator).map_err(Error::Payload)
+        rkyv::api::access_with_context(self.body(), &mut validator).map_err(Error::Payload)
     }
 
     /// The exchange that it was published to.
@@ -108,14 +154,14 @@ impl<'a> Message<'a> {
 
     /// A copy that outlives the next receive, and can go to another thread.
     pub fn to_owned(self) -> OwnedMessage {
-        let metadata = self.parts();
-        let flags = self.header.flags() & !flag::HIDDEN_KEYS;
-        let header = Header::new(kind::MESSAGE, 0, flags, metadata.encoded_len(), self.body.len());
+        let (metadata, body) = (self.parts(), self.body());
+        let flags = self.header.flags() & !(flag::HIDDEN_KEYS | flag::LOANED);
+        let header = Header::new(kind::MESSAGE, 0, flags, metadata.encoded_len(), body.len());
         let mut content = AlignedVec::with_capacity(header.stride());
         content.resize(align(header.metadata_len()), 0);
         metadata.encode_into(&mut content[..header.metadata_len()]);
-        content.extend_from_slice(self.body);
-        OwnedMessage { header, content, no_routes: RouteNames::default(), missed: self.missed }
+        content.extend_from_slice(body);
+        OwnedMessage { header, content, missed: self.missed }
     }
 
     /// The router has checked the metadata, so the fallbacks here and above are never taken.
@@ -124,7 +170,7 @@ impl<'a> Message<'a> {
         match self.header.route() {
             0 => Metadata::parse(metadata).unwrap_or_default(),
             route => {
-                let names = self.routes.get(&route).and_then(|names| Metadata::parse(names));
+                let names = self.legend.routes.get(&route).and_then(|names| Metadata::parse(names));
                 Metadata { properties: metadata, ..names.unwrap_or_default() }
             }
         }
@@ -135,7 +181,7 @@ impl std::fmt::Debug for Message<'_> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut message = formatter.debug_struct("Message");
         message.field("exchange", &self.exchange()).field("routing_key", &self.routing_key());
-        message.field("body_len", &self.body.len()).finish_non_exhaustive()
+        message.field("body_len", &self.body_len()).finish_non_exhaustive()
     }
 }
 
@@ -144,14 +190,13 @@ impl std::fmt::Debug for Message<'_> {
 pub struct OwnedMessage {
     header: Header,
     content: AlignedVec,
-    no_routes: RouteNames,
     missed: u64,
 }
 
 impl OwnedMessage {
     /// The whole message: exchange, routing key, properties and body.
     pub fn message(&self) -> Message<'_> {
-        Message::new(self.header, &self.content, &self.no_routes).after_missing(self.missed)
+        Message::new(self.header, &self.content, &NO_LEGEND).after_missing(self.missed)
     }
 
     /// The body. It starts on a multiple of 16.

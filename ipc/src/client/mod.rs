@@ -1,5 +1,6 @@
 //! The client API.
 
+mod borrowed;
 mod channel;
 mod connection;
 mod consumer;
@@ -9,6 +10,7 @@ mod envelope;
 mod explicit;
 mod feed;
 mod inbox;
+mod loan;
 mod message;
 mod publisher;
 mod requester;
@@ -25,6 +27,7 @@ pub use consumer::{Consumer, Delivery};
 pub use envelope::Envelope;
 pub use explicit::{ExplicitConsumer, ExplicitDelivery, Getter};
 pub use feed::{Waitable, wait_any};
+pub use loan::{Loan, Unpublished};
 pub use message::{Message, OwnedMessage, Returned};
 pub use publisher::{Batch, Claim, Publisher};
 pub use requester::{Pending, Requester};

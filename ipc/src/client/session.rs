@@ -1,5 +1,6 @@
 //! One socket to one daemon, with its doorbells. A connection that reconnects has several in turn.
 
+use super::borrowed::MappedPools;
 use super::channel::{Channel, Incoming};
 use super::wait::Deadline;
 use super::watch::Watch;
@@ -8,7 +9,7 @@ use crate::control::{self, Hello, Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::shm::backoff::WaitStrategy;
 use crate::shm::fork::Socket;
-use crate::shm::frame::MAX_ROUTE_ID;
+use crate::shm::frame::{MAX_INLINE_BYTES, MAX_ROUTE_ID};
 use crate::shm::memory::Region;
 use crate::shm::signals::Fence;
 use foldhash::HashMap;
@@ -38,6 +39,7 @@ pub struct Session {
     doorbells: Vec<OwnedFd>,
     /// The pool of each router that a consumer has been opened on.
     pools: Mutex<HashMap<u32, Arc<Region>>>,
+    pub loan_pools: MappedPools,
     /// Routes to give back with the next one that is prepared.
     dropped_routes: Mutex<Vec<u32>>,
     /// Tells this session's route ids from all others': it is unique, rises, and leaves their bits free.
@@ -68,6 +70,7 @@ impl Session {
             timeout: options.timeout,
             doorbells: Vec::new(),
             pools: Mutex::default(),
+            loan_pools: MappedPools::default(),
             dropped_routes: Mutex::default(),
             stamp: NEXT_STAMP.fetch_add(u64::from(MAX_ROUTE_ID) + 1, Relaxed),
             max_request_bytes: u32::MAX as usize,
@@ -122,6 +125,11 @@ impl Session {
     /// Closes the ring that `reply` opened, so that no messages go to a consumer that does not exist.
     pub fn abandon(&self, reply: &Reply) {
         closing_request(reply).inspect(|request| self.close_handle(request));
+    }
+
+    /// The longest body that may go through a ring.
+    pub fn max_inline_bytes(&self) -> usize {
+        self.max_message_bytes.min(MAX_INLINE_BYTES)
     }
 
     pub fn check_request_size(&self, bytes: usize) -> Result<(), Limit> {
@@ -242,6 +250,7 @@ fn closing_request(reply: &Reply) -> Option<Request> {
     match *reply {
         Reply::Publisher { id, .. } => Some(Request::ClosePublisher(id)),
         Reply::Consumer { id, .. } => Some(Request::CloseConsumer { id, unseen_from: None }),
+        Reply::Pool(id) => Some(Request::ClosePool(id)),
         _ => None,
     }
 }

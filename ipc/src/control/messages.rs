@@ -56,6 +56,18 @@ pub enum Request {
     OpenPublisher,
     ClosePublisher(u64),
     WhyBlocked(u64),
+    /// A pool for this connection's publishers to loan from.
+    OpenPool {
+        slot_bytes: u64,
+        slots: u32,
+    },
+    /// The client will neither write nor publish from the pool again.
+    ClosePool(u64),
+    /// Asks for a pool to read a loan in. The client has mapped those that are `known`.
+    MapPool {
+        id: u64,
+        known: Vec<u64>,
+    },
     OpenConsumer {
         queue: String,
         options: ConsumeOptions,
@@ -113,6 +125,13 @@ pub enum Reply {
         id: u64,
         router: u32,
         lap_bytes: u64,
+    },
+    /// Carries the pool's slots, then its signals.
+    Pool(u64),
+    /// Carries the pool's slots, read-only. No more is published from the pools that are `closed`, which may include this one.
+    Mapped {
+        slot_bytes: u64,
+        closed: Vec<u64>,
     },
     /// Carries the frames and signals of the delivery ring, then the router's pool, then the ring of
     /// verdicts unless it settles in order.

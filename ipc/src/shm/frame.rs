@@ -22,12 +22,14 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_PROPERTIES_BYTES: usize = 128 << 10;
 /// The longest metadata of a message.
 pub const MAX_METADATA_BYTES: usize = 2 * (1 + MAX_NAME_BYTES) + MAX_PROPERTIES_BYTES;
+/// The longest body in a ring. A longer one travels as a loan.
+pub const MAX_INLINE_BYTES: usize = 16 << 20;
 /// The longest body of a [`kind::PACKED`] frame.
 pub const MAX_PACKED_BYTES: usize = 8 << 10;
 /// Route ids lie in `1..=MAX_ROUTE_ID`. Zero means that exchange and key are in the metadata.
 pub const MAX_ROUTE_ID: u32 = (1 << 24) - 1;
 
-/// What a frame holds. 7 is kept for loans.
+/// What a frame holds.
 pub mod kind {
     /// A message.
     pub const MESSAGE: u8 = 1;
@@ -43,6 +45,9 @@ pub mod kind {
     /// From a publisher: several messages on one route. The metadata is the length of each, as a
     /// `u32`, and the body is theirs, each padded to a multiple of 16.
     pub const PACKED: u8 = 6;
+    /// To a router: a message whose body is a [`Place`](crate::shm::loans::Place), where its real body lies.
+    /// To a consumer: the place of the next message's body or, if empty, the end of that loan.
+    pub const LOAN: u8 = 7;
     /// A message in a delivery ring that a newer one has replaced. The router changes the kind of a
     /// committed frame to this, and nothing else in it.
     pub const SUPERSEDED: u8 = 8;
@@ -67,6 +72,8 @@ pub mod flag {
     pub const HIDDEN_KEYS: u8 = 32;
     /// Set by the router: it has been dead-lettered, so its `x-death` header is the daemon's own.
     pub const HAS_DIED: u8 = 64;
+    /// Only in a delivery ring: the body is where the [`LOAN`](super::kind::LOAN) frame before it says.
+    pub const LOANED: u8 = 128;
 }
 
 /// The first two words of a frame.
@@ -119,6 +126,18 @@ impl Header {
     #[inline(always)]
     pub fn with_flags(self, flags: u8) -> Header {
         Header { mark: self.mark | u64::from(flags) << 56, ..self }
+    }
+
+    /// The same, without some.
+    #[inline(always)]
+    pub fn without_flags(self, flags: u8) -> Header {
+        Header { mark: self.mark & !(u64::from(flags) << 56), ..self }
+    }
+
+    /// That of a frame of `kind` for the same message, with a body of another length.
+    #[inline(always)]
+    pub fn recast(self, kind: u8, body_len: usize) -> Header {
+        Header::new(kind, self.route(), self.flags(), self.metadata_len(), body_len)
     }
 
     /// The length of the metadata, which follows the header.

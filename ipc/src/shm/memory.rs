@@ -8,10 +8,11 @@
 
 use super::fork;
 use super::signals::Signals;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use rkyv::util::AlignedVec;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
 use std::sync::{Arc, Weak};
@@ -100,10 +101,22 @@ impl Region {
 
     /// Faults in the first `len` bytes now, so that the first messages do not. Best effort.
     pub fn prefault(&self, len: usize) {
+        self.prefault_at(0, len);
+    }
+
+    /// Likewise from `offset` on.
+    pub fn prefault_at(&self, offset: usize, len: usize) {
         let advice = if self.writable_len > 0 { Advice::PopulateWrite } else { Advice::PopulateRead };
         if len > 0 {
-            let _ = self.map.advise_range(advice, 0, len.min(self.size()));
+            let _ = self.map.advise_range(advice, offset, len.min(self.size().saturating_sub(offset)));
         }
+    }
+
+    /// Frees whole pages of a region that its peer can write too. They then read as zeroes, in every process.
+    pub fn discard(&self, bytes: Range<usize>) -> io::Result<()> {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.writable_len);
+        // SAFETY: In bounds. To this process it is like a write by the peer, and `bytes_mut` lends nothing meanwhile.
+        unsafe { self.map.unchecked_advise_range(UncheckedAdvice::Remove, bytes.start, bytes.len()) }
     }
 
     /// Bytes that the peer may be changing.
@@ -153,8 +166,9 @@ impl Region {
         unsafe { slice::from_raw_parts_mut(self.writable(offset, len), len) }
     }
 
+    /// The address of bytes that are in bounds and writable.
     #[inline(always)]
-    fn writable(&mut self, offset: usize, len: usize) -> *mut u8 {
+    pub(crate) fn writable(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset.checked_add(len).is_some_and(|end| end <= self.writable_len));
         self.map.as_mut_ptr().wrapping_add(offset)
     }
@@ -235,6 +249,19 @@ impl<'a> Span<'a> {
         }
         // Keeps the compiler from reading the original in place of the copy.
         compiler_fence(Ordering::SeqCst);
+    }
+
+    /// A private copy that starts on a multiple of 16.
+    pub fn to_aligned(self) -> AlignedVec {
+        let mut copy = AlignedVec::with_capacity(self.len);
+        // SAFETY: It has room for the copy, which initialises it.
+        unsafe {
+            self.copy_to_raw(copy.as_mut_ptr());
+            copy.set_len(self.len);
+        }
+        // As in `append_to`.
+        compiler_fence(Ordering::SeqCst);
+        copy
     }
 
     /// Borrows the bytes.

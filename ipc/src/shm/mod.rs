@@ -5,6 +5,7 @@
 pub mod backoff;
 pub mod fork;
 pub mod frame;
+pub mod loans;
 pub mod memory;
 pub mod os;
 pub mod ring;

@@ -1,6 +1,7 @@
 //! Publishing.
 
 mod confirms;
+mod lending;
 mod progress;
 mod reconnect;
 mod uncommitted;
@@ -17,10 +18,11 @@ use super::wait::{Deadline, Waiter};
 use crate::control::{Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::properties;
-use crate::shm::frame::{Header, MAX_PACKED_BYTES, Metadata, align, kind};
+use crate::shm::frame::{Header, MAX_INLINE_BYTES, MAX_PACKED_BYTES, Metadata, align, kind};
 use crate::shm::ring::Writer;
 use crate::shm::signals::{Fence, notice};
 use foldhash::HashSet;
+use lending::Lender;
 use progress::{Change, Progress};
 use rkyv::api::high::HighSerializer;
 use rkyv::rancor::BoxedError;
@@ -45,7 +47,8 @@ const MAX_KNOWN_EXCHANGES: usize = 4096;
 pub struct Publisher {
     writer: Writer,
     published: u64,
-    max_message_bytes: usize,
+    /// The longest body in its ring.
+    max_inline_bytes: usize,
     batching: bool,
     fence: Fence,
     /// The session's.
@@ -67,6 +70,7 @@ pub struct Publisher {
     encoded_properties: Vec<u8>,
     archive: AlignedVec,
     returns: Returns,
+    lender: Option<Lender>,
     waiter: Waiter,
     timeout: Duration,
     max_lap_bytes: usize,
@@ -102,7 +106,7 @@ impl Publisher {
         Ok(Publisher {
             writer,
             published: 0,
-            max_message_bytes: session.max_message_bytes,
+            max_inline_bytes: session.max_inline_bytes(),
             batching: false,
             fence: session.fence,
             stamp: session.stamp,
@@ -117,6 +121,7 @@ impl Publisher {
             encoded_properties: Vec::new(),
             archive: AlignedVec::new(),
             returns: Returns::new(returns),
+            lender: None,
             waiter: Waiter::new(&session),
             timeout: DEFAULT_TIMEOUT,
             max_lap_bytes,
@@ -138,13 +143,21 @@ impl Publisher {
     /// The first use of an exchange asks the daemon whether it exists.
     #[inline(always)]
     pub fn publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
-        self.claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+        self.send(to.into(), body.as_ref(), true)
     }
 
     /// Like [`Publisher::publish`], but fails with [`Error::Full`] where that would block.
     #[inline(always)]
     pub fn try_publish<'a>(&mut self, to: impl Into<Envelope<'a>>, body: impl AsRef<[u8]>) -> Result<()> {
-        self.try_claim(to.into(), body.as_ref().len()).map(|claim| claim.fill(body.as_ref()))
+        self.send(to.into(), body.as_ref(), false)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, envelope: Envelope<'_>, body: &[u8], blocking: bool) -> Result<()> {
+        if body.len() > MAX_INLINE_BYTES {
+            return self.send_large(envelope, body.len(), blocking, &mut |target| target.copy_from_slice(body));
+        }
+        self.reserve(kind::MESSAGE, envelope, body.len(), blocking).map(|claim| claim.fill(body))
     }
 
     /// Publishes `count` messages of `len` bytes each, as a batch. `fill` writes each body in place.
@@ -159,6 +172,9 @@ impl Publisher {
         mut fill: impl FnMut(&mut [u8]),
     ) -> Result<()> {
         let (envelope, mut batch) = (to.into(), self.batch());
+        if len > MAX_INLINE_BYTES {
+            return (0..count).try_for_each(|_| batch.send_large(envelope, len, true, &mut fill));
+        }
         let packable = (1..=MAX_PACKED_BYTES / 2).contains(&len);
         let (Address::Prepared(route), PropertySource::Encoded([]), true) =
             (envelope.address, envelope.properties, packable)
@@ -198,15 +214,16 @@ impl Publisher {
     }
 
     /// Reserves `len` bytes in the ring, to write a body in place and then [`Claim::commit`].
+    /// It takes up to 16 MiB. For more, or to save the copy to each consumer, use [`Publisher::loan`].
     #[inline(always)]
     pub fn claim<'a, 'e: 'a>(&'a mut self, to: impl Into<Envelope<'e>>, len: usize) -> Result<Claim<'a>> {
-        self.reserve(to.into(), len, true)
+        self.reserve(kind::MESSAGE, to.into(), len, true)
     }
 
     /// Like [`Publisher::claim`], but fails with [`Error::Full`] where that would block.
     #[inline(always)]
     pub fn try_claim<'a, 'e: 'a>(&'a mut self, to: impl Into<Envelope<'e>>, len: usize) -> Result<Claim<'a>> {
-        self.reserve(to.into(), len, false)
+        self.reserve(kind::MESSAGE, to.into(), len, false)
     }
 
     /// Holds back the messages that are published through the batch, and hands them over together.
@@ -221,7 +238,7 @@ impl Publisher {
     }
 
     #[inline(always)]
-    fn reserve(&mut self, envelope: Envelope<'_>, len: usize, blocking: bool) -> Result<Claim<'_>> {
+    fn reserve(&mut self, kind: u8, envelope: Envelope<'_>, len: usize, blocking: bool) -> Result<Claim<'_>> {
         let properties_len = match envelope.properties {
             PropertySource::Encoded(encoded) => properties::check_len(encoded).map(|()| encoded.len())?,
             PropertySource::Plain(plain) => {
@@ -238,7 +255,7 @@ impl Publisher {
                 (None, 2 + exchange.len() + key.len())
             }
         };
-        let header = |id| Header::new(kind::MESSAGE, id, envelope.flags, names_len + properties_len, len);
+        let header = |id| Header::new(kind, id, envelope.flags, names_len + properties_len, len);
         let header = header(self.make_ready(route, header(0).stride(), len, blocking)?);
         let properties = match envelope.properties {
             PropertySource::Encoded(encoded) => encoded,
@@ -257,7 +274,7 @@ impl Publisher {
 
     #[inline(always)]
     fn fits(&self, bytes: usize, len: usize) -> bool {
-        len <= self.max_message_bytes && bytes <= self.writer.room()
+        len <= self.max_inline_bytes && bytes <= self.writer.room()
     }
 
     /// Finds room for a frame of `bytes` with bodies of `len`. Returns the id of `route`, or 0 for none.
@@ -288,7 +305,8 @@ impl Publisher {
             Some(id) if self.batching && self.fits(bytes, len) => id,
             _ => self.reconnecting(blocking, |this| {
                 this.session.check_alive()?;
-                Limit::check("the message's size in bytes", len, this.max_message_bytes, "--max-message-bytes")?;
+                this.check_size(len)?;
+                Limit::check_fixed("the size in bytes of a claim, unlike that of a loan,", len, MAX_INLINE_BYTES)?;
                 let id = route.map_or(Ok(0), |route| route.id_in(&this.dialer, &this.session))?;
                 this.make_room(bytes, blocking).map(|()| id)
             })?,
@@ -298,6 +316,10 @@ impl Publisher {
             self.batch_routes.push(route.clone());
         }
         Ok(id)
+    }
+
+    fn check_size(&self, len: usize) -> Result<(), Limit> {
+        Limit::check("the message's size in bytes", len, self.session.max_message_bytes, "--max-message-bytes")
     }
 
     fn switch_exchange(&mut self, exchange: &str, blocking: bool) -> Result<()> {

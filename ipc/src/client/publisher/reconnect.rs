@@ -41,8 +41,9 @@ impl Publisher {
             }
         };
         (self.writer, self.id, self.router, self.max_lap_bytes) = (writer, id, router, max_lap_bytes);
-        (self.max_message_bytes, self.fence, self.stamp) = (session.max_message_bytes, session.fence, session.stamp);
+        (self.max_inline_bytes, self.fence, self.stamp) = (session.max_inline_bytes(), session.fence, session.stamp);
         self.session = session;
+        self.lender = None;
         self.earlier = self.published;
         self.returns.move_to(returns, self.earlier);
         self.known_exchanges.clear();

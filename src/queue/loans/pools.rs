@@ -1,0 +1,165 @@
+//! The pools that loaned bodies lie in, and freeing their memory.
+//!
+//! A pool is *open* while its client may write it. Once it is closed, each slot's pages are freed as soon as no
+//! lease needs them. That can take milliseconds, so a router only asks for it, and the control thread does it.
+
+use crate::queue::Budget;
+use crossbeam::queue::SegQueue;
+use foldhash::HashMap;
+use ringway_ipc::shm::loans::{self, MAX_SLOTS, Place};
+use ringway_ipc::shm::memory::{Access, Region, SignalsPage, Span};
+use ringway_ipc::shm::ring::Corrupt;
+use rustix::fs::{Mode, OFlags};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use tokio::sync::Notify;
+
+const CLOSED: u64 = 1 << MAX_SLOTS;
+
+pub struct Pool {
+    pub id: u64,
+    pub slot_bytes: usize,
+    region: Region,
+    /// Read-only, for consumers.
+    pub descriptor: OwnedFd,
+    /// Its client's, unless the daemon made it for itself.
+    signals: Option<SignalsPage>,
+    /// The slots that are lent, and [`CLOSED`]. Its users order themselves by `ORDERING(slot-state)`.
+    state: AtomicU64,
+}
+
+impl Pool {
+    pub fn is_closed(&self) -> bool {
+        self.state.load(Relaxed) & CLOSED != 0
+    }
+}
+
+/// All pools of a daemon.
+#[derive(Default)]
+pub struct Pools {
+    /// A router takes this lock only to copy a body that is too large for a ring.
+    all: Mutex<HashMap<u64, Arc<Pool>>>,
+    last_id: AtomicU64,
+    /// Closed pools with pages to free, and the call to [`Pools::sweep`].
+    spent: SegQueue<u64>,
+    pub needs_sweeping: Notify,
+    frozen: AtomicBool,
+}
+
+impl Pools {
+    fn all(&self) -> MutexGuard<'_, HashMap<u64, Arc<Pool>>> {
+        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self, region: Region, descriptor: OwnedFd, slot_bytes: usize, signals: Option<SignalsPage>) -> Arc<Pool> {
+        let id = self.last_id.fetch_add(1, Relaxed) + 1;
+        let pool = Arc::new(Pool { id, slot_bytes, region, descriptor, signals, state: AtomicU64::new(0) });
+        self.all().insert(id, pool.clone());
+        pool
+    }
+
+    /// A pool for a client to write, and the descriptors to give it.
+    pub fn open(&self, slot_bytes: usize, slots: usize) -> io::Result<(Arc<Pool>, [OwnedFd; 2])> {
+        let (region, writable) = Region::create("ringway-loans", slots * slot_bytes, Access::ReadWrite)?;
+        let (signals, signals_descriptor) = SignalsPage::create()?;
+        // A seal against writing would also keep its pages from being freed.
+        rustix::fs::fchmod(&writable, Mode::RUSR)?;
+        let path = format!("/proc/self/fd/{}", writable.as_raw_fd());
+        let read_only = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok((self.add(region, read_only, slot_bytes, Some(signals)), [writable, signals_descriptor]))
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<Pool>> {
+        self.all().get(&id).cloned()
+    }
+
+    /// Nobody writes the pool any more, and no router lends from it.
+    pub fn close(&self, pool: &Pool) {
+        // ORDERING(slot-state): either `Buffer::drop` sees this, or the sweep sees that slot free.
+        pool.state.fetch_or(CLOSED, AcqRel);
+        self.ask_for_sweep(pool);
+    }
+
+    fn ask_for_sweep(&self, pool: &Pool) {
+        self.spent.push(pool.id);
+        self.needs_sweeping.notify_one();
+    }
+
+    /// Frees what closed pools no longer need.
+    pub fn sweep(&self) {
+        while let Some(id) = self.spent.pop() {
+            let Some(pool) = self.get(id) else { continue };
+            // ORDERING(slot-state): pairs with `Buffer::drop`, after which no router reads that slot.
+            let state = pool.state.load(Acquire);
+            // Consumers keep their mapping of a client's pool for long after. The daemon's own go with their message.
+            let slots = if pool.signals.is_some() { pool.region.size() / pool.slot_bytes } else { 0 };
+            for slot in (0..slots).filter(|slot| state & 1 << slot == 0) {
+                if let Err(error) = pool.region.discard(slot * pool.slot_bytes..(slot + 1) * pool.slot_bytes) {
+                    tracing::warn!("cannot free the memory of a loan: {error}");
+                }
+            }
+            if state == CLOSED {
+                self.all().remove(&id);
+            }
+        }
+    }
+
+    /// For a daemon that stops: its consumers may still be reading, so no slot goes back from now on.
+    pub fn freeze(&self) {
+        // A router calls this before it drops anything, and it publishes nothing else.
+        self.frozen.store(true, Relaxed);
+    }
+}
+
+/// One body in a pool. It counts against the budget once, however many queues have it.
+pub struct Buffer {
+    pool: Arc<Pool>,
+    pub place: Place,
+    budget: Arc<Budget>,
+}
+
+impl Buffer {
+    /// Takes over the slot that a publisher names.
+    pub fn at(place: Place, pool: &Arc<Pool>, budget: &Arc<Budget>) -> Result<Buffer, Corrupt> {
+        place.offset(pool.slot_bytes, pool.region.size()).ok_or(Corrupt("a loan lies outside its pool"))?;
+        // ORDERING(slot-state): pairs with `Buffer::drop`, which comes before the slot's return.
+        if pool.state.fetch_or(1 << place.slot, AcqRel) & 1 << place.slot != 0 {
+            return Err(Corrupt("it published a loan twice"));
+        }
+        budget.charge(place.len as usize, 0);
+        Ok(Buffer { pool: pool.clone(), place, budget: budget.clone() })
+    }
+
+    /// Copies a body into a closed pool of its own.
+    pub fn copy(body: Span<'_>, budget: &Arc<Budget>) -> io::Result<Buffer> {
+        let (mut region, descriptor) = Region::create("ringway-large", body.size(), Access::ReadOnly)?;
+        region.prefault(body.size());
+        region.write(0, body);
+        let pool = budget.loans.add(region, descriptor, body.size(), None);
+        pool.state.store(CLOSED, Relaxed);
+        Buffer::at(Place { pool: pool.id, slot: 0, len: body.size() as u32 }, &pool, budget).map_err(io::Error::other)
+    }
+
+    pub fn body(&self) -> Span<'_> {
+        self.pool.region.span(self.place.slot as usize * self.pool.slot_bytes, self.place.len as usize)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let pools = &self.budget.loans;
+        self.budget.charge(0, self.place.len as usize);
+        if pools.frozen.load(Relaxed) {
+            return;
+        }
+        // ORDERING(slot-state): see `Pools::close` and `Pools::sweep`.
+        if self.pool.state.fetch_and(!(1 << self.place.slot), AcqRel) & CLOSED != 0 {
+            pools.ask_for_sweep(&self.pool);
+        } else if let Some(signals) = &self.pool.signals {
+            loans::give_back(signals, self.place.slot);
+        }
+    }
+}
