@@ -1,9 +1,9 @@
 //! A durable map of bytes: a file of edits, written again when most of them are outdated.
 
+use super::bell::Bell;
 use super::block::{BlockFile, Fields, FileHeader, Scan, put_counted, replacement_name, warn_of_torn_tail};
 use super::error::had_space;
 use super::files::{Files, Salvage};
-use super::status::Bell;
 use super::{Result, Sizes, StoreError};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

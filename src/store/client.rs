@@ -1,6 +1,6 @@
 //! A router's end of the store.
 
-use super::status::Bell;
+use super::bell::Bell;
 use super::{Loaded, LogId, Record, Status};
 use crossbeam::queue::{ArrayQueue, SegQueue};
 use std::ops::Range;
@@ -32,6 +32,7 @@ pub struct Batch {
     pub requests: Vec<(LogId, Request)>,
     pub records: Vec<u8>,
     pub needs_sync: bool,
+    pub durable_messages: u64,
 }
 
 impl Batch {
@@ -56,7 +57,7 @@ impl Lane {
         if batch.records.capacity() + batch.requests.capacity() * size_of::<(LogId, Request)>() <= SPARE_BATCH_BYTES {
             batch.requests.clear();
             batch.records.clear();
-            batch.needs_sync = false;
+            (batch.needs_sync, batch.durable_messages) = (false, 0);
             let _ = self.spares.push(batch);
         }
     }
@@ -81,7 +82,10 @@ impl Client {
         let start = self.open.records.len();
         record.encode(&mut self.open.records);
         let end = self.open.records.len();
-        self.open.needs_sync |= record.durable;
+        if record.durable {
+            self.open.needs_sync = true;
+            self.open.durable_messages += record.run.count as u64;
+        }
         match self.open.requests.last_mut() {
             Some((last, Request::Append { durable, bytes })) if *last == log && *durable == record.durable => {
                 bytes.end = end;
@@ -140,8 +144,9 @@ impl Client {
             self.status.count_submitted(self.index);
         }
         self.status.pending_bytes.fetch_add(batch.bytes(), Relaxed);
+        let messages = batch.durable_messages;
         self.lane.batches.push(batch);
-        self.bell.ring();
+        self.bell.announce(messages);
     }
 
     /// Unlike `take_loaded`, this costs no fence.

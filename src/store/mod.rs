@@ -10,6 +10,7 @@
 //! The store assumes that a sync means what it says, and that a power cut leaves each 512-byte sector
 //! as it was before a write or after it.
 
+mod bell;
 mod block;
 mod catalog;
 mod client;

@@ -1,11 +1,11 @@
 //! Opens a data directory, step by step: the catalog says which queues exist before their logs are read.
 
+use super::bell::Bell;
 use super::block::{FILE_HEADER_BYTES, FileHeader};
 use super::catalog::{self, CatalogFile};
 use super::files::{Files, Salvage};
 use super::journal::{self, Journal};
 use super::segment::SegmentName;
-use super::status::Bell;
 use super::{Catalog, CatalogEntry, Client, Disk, Recovered, Result, Sizes, Store, recovery};
 use std::sync::Arc;
 

@@ -2,9 +2,8 @@
 
 use crossbeam::utils::CachePadded;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::thread::Thread;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// The store's progress and health.
 pub struct Status {
@@ -82,29 +81,5 @@ impl Status {
     pub(super) fn set_synced(&self, client: usize, batches: u64) {
         // ORDERING(batch-synced): pairs with the Acquire load in `synced`.
         self.clients[client].synced.store(batches, Release);
-    }
-}
-
-/// Wakes the store's thread, once there is one.
-#[derive(Default)]
-pub struct Bell(OnceLock<Thread>);
-
-impl Bell {
-    /// Called by the store's thread before it first looks for work.
-    pub fn listen(&self) {
-        self.0.get_or_init(std::thread::current);
-        // ORDERING(store-listens): pairs with the fence in `ring`. Either the thread or the work is seen.
-        fence(SeqCst);
-    }
-
-    pub fn ring(&self) {
-        let after_fence = || {
-            // ORDERING(store-listens): pairs with the fence in `listen`.
-            fence(SeqCst);
-            self.0.get()
-        };
-        if let Some(thread) = self.0.get().or_else(after_fence) {
-            thread.unpark();
-        }
     }
 }

@@ -6,10 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How often to look whether something else has freed space.
 const LOW_SPACE_INTERVAL: Duration = Duration::from_millis(50);
+/// After a sync the store gathers messages for half as long as that took, but no longer than this.
+const MAX_GATHERING: Duration = Duration::from_millis(1);
+/// With this much waiting, a sync costs little beside the writing, and gathering would only idle the disk.
+const ENOUGH_BYTES: usize = 1 << 20;
 
 /// A running store. Dropping it stops it.
 pub struct StoreThread {
@@ -36,11 +40,19 @@ impl Store {
     fn run(&mut self, is_stopping: &AtomicBool) {
         // ORDERING(store-stops): pairs with the Release store in `join`, so the last batches are seen.
         while !is_stopping.load(Acquire) {
+            let began = Instant::now();
             match self.turn() {
-                true => {}
+                true => self.gather(began),
                 false if self.needs_polling() => thread::park_timeout(LOW_SPACE_INTERVAL),
                 false => thread::park(),
             }
+        }
+    }
+
+    fn gather(&mut self, turn_began: Instant) {
+        if let Some(goal) = self.expected_messages.take().filter(|_| self.status().pending_bytes() < ENOUGH_BYTES) {
+            let now = Instant::now();
+            self.bell.gather(goal, now + MAX_GATHERING.min((now - turn_began) / 2));
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The store as a value: each turn takes the clients' batches, commits them together, and reports.
 
+use super::bell::Bell;
 use super::catalog::{self, CatalogFile};
 use super::client::{Batch, Lane, Request};
 use super::error::had_space;
 use super::logs::Logs;
-use super::status::Bell;
 use super::{Callback, Client, Loaded, Result, Status, StoreError, seen};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,6 +40,10 @@ pub struct Store {
     waiting_bytes: usize,
     /// Whether `pending_bytes` has been high since it was last zero.
     was_pending_high: bool,
+    /// The durable messages that were taken and are not yet synced.
+    unsynced_messages: u64,
+    /// After a sync: what the bell will have counted if each message that it confirmed brings another.
+    pub(super) expected_messages: Option<u64>,
 }
 
 impl Store {
@@ -71,6 +75,8 @@ impl Store {
             taken_bytes: 0,
             waiting_bytes: 0,
             was_pending_high: false,
+            unsynced_messages: 0,
+            expected_messages: None,
         };
         (store, clients)
     }
@@ -132,6 +138,7 @@ impl Store {
             bytes += batch.bytes() + self.carry_out(client, &batch);
             self.taken_bytes += batch.bytes();
             self.peers[client].taken += u64::from(batch.needs_sync);
+            self.unsynced_messages += batch.durable_messages;
             self.peers[client].lane.recycle(batch);
         }
         bytes > 0
@@ -183,6 +190,7 @@ impl Store {
             self.status.is_full.store(is_full, Relaxed);
         }
         if is_owed && !is_full {
+            self.expected_messages = Some(self.bell.messages() + std::mem::take(&mut self.unsynced_messages));
             self.peers.iter().enumerate().for_each(|(client, peer)| self.status.set_synced(client, peer.taken));
             self.wake_all();
             worked = true;

@@ -1,7 +1,7 @@
 use super::*;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[test]
 fn a_message_for_a_hundred_queues_costs_one_sync_and_spilling_costs_none() {
@@ -248,4 +248,31 @@ fn the_thread_wakes_its_client_and_writes_everything_before_it_stops() {
     client.submit();
     drop(thread);
     assert_eq!(Rig::normal(RealDisk::open(&directory).unwrap()).load_all(LOG), numbered([1], true, 5));
+}
+
+#[test]
+fn the_next_sync_waits_for_as_many_messages_as_the_last_confirmed_or_for_its_deadline() {
+    let mut rig = Rig::normal(SimulatedDisk::new(0));
+    rig.append(LOG, 0..10, true, 32);
+    rig.append(LOG, 10..15, false, 32);
+    rig.run();
+    assert_eq!(rig.store.expected_messages, Some(20));
+
+    let bell = rig.store.bell.clone();
+    let soon = Instant::now() + Duration::from_millis(5);
+    bell.gather(20, soon);
+    assert!(Instant::now() >= soon);
+
+    let never = Instant::now() + Duration::from_secs(60);
+    let gatherer = std::thread::spawn(move || {
+        bell.listen();
+        bell.gather(20, never);
+        bell.messages()
+    });
+    for sequence in 15..25 {
+        std::thread::sleep(Duration::from_millis(1));
+        rig.append(LOG, [sequence], true, 32);
+        rig.client.submit();
+    }
+    assert!(gatherer.join().unwrap() == 20 && Instant::now() < never);
 }
