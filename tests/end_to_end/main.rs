@@ -19,6 +19,7 @@ mod common;
 
 mod acknowledging;
 mod back_pressure;
+mod backlog;
 mod behaviour;
 mod benchmarks;
 mod cli_messages;
@@ -27,6 +28,7 @@ mod cli_topology;
 mod conformance;
 mod consuming;
 mod daemon_death;
+mod durability;
 mod errors;
 mod fan_out;
 mod forking;
