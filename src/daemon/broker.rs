@@ -6,6 +6,7 @@ use super::StartError;
 use super::clients::{Answer, Client};
 use super::expiry::Expiry;
 use super::fleet::{Berths, Fleet};
+use super::host::Host;
 use super::storage::{Restored, Storage};
 use crate::queue::Terms;
 use crate::router::{ClientId, Fault, RingSizes, Router};
@@ -16,6 +17,7 @@ use foldhash::{HashMap, HashSet};
 use ringway_ipc::Refusal;
 use ringway_ipc::control::{Reply, Request};
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -43,11 +45,15 @@ pub struct Broker {
 
 impl Broker {
     /// Opens the data directory, and starts the store and the routers with what it holds.
-    pub fn start(settings: &Settings, faults: &UnboundedSender<Fault>) -> Result<Broker, StartError> {
-        let (restored, limits) = (Restored::open(settings)?, settings.limits);
+    pub fn start(
+        settings: &Settings,
+        host: Rc<dyn Host>,
+        faults: &UnboundedSender<Fault>,
+    ) -> Result<Broker, StartError> {
+        let (restored, limits) = (Restored::open(settings, &*host)?, settings.limits);
         let berths = Berths::choose(settings)?;
-        let (storage, store_clients, topology, changes) = restored.start(&berths.doorbells)?;
-        let fleet = Fleet::start(settings, berths, store_clients, faults)?;
+        let (storage, store_clients, topology, changes) = restored.start(host.clone(), &berths.doorbells)?;
+        let fleet = Fleet::start(settings, host, berths, store_clients, faults)?;
         let mut broker = Broker {
             topology,
             publishers: vec![0; fleet.len()],

@@ -2,7 +2,8 @@
 
 use super::StartError;
 use super::cores::{self, Seat};
-use crate::queue::{Budget, Clock, Services};
+use super::host::{Ending, Host};
+use crate::queue::{Budget, Services};
 use crate::router::{Doorbell, Fault, Mailbox, Porch, Router};
 use crate::settings::Settings;
 use crate::store;
@@ -10,9 +11,9 @@ use crossbeam::queue::ArrayQueue;
 use ringway_ipc::shm::signals::Fence;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::panic::AssertUnwindSafe;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use tokio::sync::mpsc::UnboundedSender;
 
 struct Member {
@@ -20,11 +21,12 @@ struct Member {
     porch: Arc<Porch>,
     pool: OwnedFd,
     seat: Option<Seat>,
-    thread: JoinHandle<()>,
+    ending: Ending<()>,
 }
 
 pub struct Fleet {
     members: Vec<Member>,
+    host: Rc<dyn Host>,
     pub fence: Fence,
     pub budget: Arc<Budget>,
 }
@@ -33,11 +35,11 @@ pub struct Fleet {
 struct Pending<T>(Arc<ArrayQueue<T>>);
 
 impl<T> Pending<T> {
-    fn wait(self) -> T {
+    fn wait(self, host: &dyn Host) -> T {
         loop {
             match self.0.pop() {
                 Some(result) => return result,
-                None => thread::park(),
+                None => host.park(None),
             }
         }
     }
@@ -63,27 +65,20 @@ impl Fleet {
     /// Starts a router in each berth, with one of `stores`.
     pub fn start(
         settings: &Settings,
+        host: Rc<dyn Host>,
         Berths { seats, porches, doorbells }: Berths,
         stores: Vec<store::Client>,
         faults: &UnboundedSender<Fault>,
     ) -> Result<Fleet, StartError> {
         let mailboxes = Vec::from_iter(doorbells.into_iter().map(|doorbell| Arc::new(Mailbox::new(doorbell))));
-        let (budget, clock) = (Budget::new(&settings.limits, stores[0].status().clone()), Clock::start());
+        let (budget, clock) = (Budget::new(&settings.limits, stores[0].status().clone()), host.clock());
         let services = stores.into_iter().map(|store| Services::new(clock.clone(), store)).collect();
-        let mut fleet = Fleet { members: Vec::new(), fence: Fence::available(), budget };
+        let mut fleet = Fleet { members: Vec::new(), host, fence: Fence::available(), budget };
         let routers = Router::fleet(&mailboxes, services, &settings.limits, &fleet.budget, fleet.fence, faults)?;
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
-            let (core, wait, own_porch) = (seat.as_ref().map(|seat| seat.core), settings.wait, porch.clone());
-            let thread = thread::Builder::new().name(format!("router-{}", fleet.len())).spawn(move || {
-                if let Some(id) = core.filter(|&id| !core_affinity::set_for_current(core_affinity::CoreId { id })) {
-                    tracing::warn!("a router could not be pinned to core {id}, and runs unpinned");
-                }
-                // Without one of its routers, a daemon would look alive and route nothing.
-                if std::panic::catch_unwind(AssertUnwindSafe(|| router.run(&own_porch, wait))).is_err() {
-                    std::process::abort();
-                }
-            })?;
-            fleet.members.push(Member { mailbox, porch, pool, seat, thread });
+            let core = seat.as_ref().map(|seat| seat.core);
+            let ending = fleet.host.run_router(fleet.len(), router, porch.clone(), core)?;
+            fleet.members.push(Member { mailbox, porch, pool, seat, ending });
         }
         Ok(fleet)
     }
@@ -112,7 +107,7 @@ impl Fleet {
         router: usize,
         job: impl FnMut(&mut Router) -> Option<T> + Send + 'static,
     ) -> T {
-        self.post(router, job).wait()
+        self.post(router, job).wait(&*self.host)
     }
 
     /// Has one router run `job`.
@@ -126,7 +121,7 @@ impl Fleet {
         J: FnOnce(&mut Router) -> T + Send + 'static,
     {
         let pending = Vec::from_iter((0..self.len()).map(|router| self.post(router, once(job_for(router)))));
-        pending.into_iter().map(Pending::wait).collect()
+        pending.into_iter().map(|pending| pending.wait(&*self.host)).collect()
     }
 
     fn post<T: Send + 'static>(
@@ -154,6 +149,6 @@ fn once<T>(job: impl FnOnce(&mut Router) -> T) -> impl FnMut(&mut Router) -> Opt
 impl Drop for Fleet {
     fn drop(&mut self) {
         self.on_each(|_| Router::stop);
-        self.members.drain(..).for_each(|member| drop(member.thread.join()));
+        self.members.drain(..).for_each(|member| (member.ending)());
     }
 }

@@ -7,15 +7,19 @@ mod consumers;
 mod cores;
 mod expiry;
 mod fleet;
+mod host;
 mod listener;
 mod loans;
 mod queues;
 mod reports;
 mod storage;
 
+#[cfg(test)]
+pub(crate) use host::{Ending, Host};
+
 use crate::settings::{Limits, MAX_ROUTERS, Settings};
 use crate::store::StoreError;
-use broker::Broker;
+pub(crate) use broker::Broker;
 use listener::Listener;
 use ringway_ipc::shm::frame::MAX_ROUTE_ID;
 use ringway_ipc::{ImportReport, Refusal};
@@ -60,7 +64,11 @@ impl Daemon {
         check(&settings)?;
         let listener = Listener::bind(&settings.socket, settings.socket_group)?;
         let (report_fault, faults) = mpsc::unbounded_channel();
-        Ok(Daemon { listener, broker: Broker::start(&settings, &report_fault)?, faults })
+        Ok(Daemon {
+            listener,
+            broker: Broker::start(&settings, Rc::new(host::Threads(settings.wait)), &report_fault)?,
+            faults,
+        })
     }
 
     /// Adds what a RabbitMQ definitions file declares: all of it or, on an error, none.

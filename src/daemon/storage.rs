@@ -1,12 +1,14 @@
 //! The data directory, as the control thread sees it.
 
 use super::StartError;
+use super::host::{Ending, Host};
 use crate::router::Doorbell;
 use crate::settings::Settings;
-use crate::store::{self, Callback, Catalog, Opening, RealDisk, Recovered, Status, StoreError, StoreThread};
+use crate::store::{self, Callback, Catalog, Opening, Recovered, Status, StoreError};
 use crate::topology::{Change, Topology};
 use foldhash::{HashMap, HashSet};
 use ringway_ipc::Refusal;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
@@ -24,10 +26,10 @@ pub struct Restored {
 }
 
 impl Restored {
-    pub fn open(settings: &Settings) -> Result<Restored, StartError> {
+    pub fn open(settings: &Settings, host: &dyn Host) -> Result<Restored, StartError> {
         let directory = settings.data_dir.clone().map_or_else(store::default_data_dir, Ok)?;
         let reserve_bytes = settings.limits.min_free_disk_bytes as u64;
-        let mut opening = Opening::new(RealDisk::open(&directory)?, reserve_bytes)?.salvage(settings.salvage);
+        let mut opening = host.open(&directory, reserve_bytes)?.salvage(settings.salvage);
         let (catalog, entries) = opening.catalog()?;
         let mut topology =
             Topology::restore(settings.limits, entries).map_err(|cause| StartError::Topology { directory, cause })?;
@@ -37,6 +39,7 @@ impl Restored {
     /// Reads the logs and starts the store's thread, with a client for each router that `doorbells` wake.
     pub fn start(
         self,
+        host: Rc<dyn Host>,
         doorbells: &[Doorbell],
     ) -> Result<(Storage, Vec<store::Client>, Topology, Vec<Change>), StartError> {
         let stored = HashSet::from_iter(self.changes.iter().filter_map(|change| match change {
@@ -51,7 +54,8 @@ impl Restored {
         let mut recovered = HashMap::<u64, Vec<Recovered>>::default();
         logs.into_iter().for_each(|log| recovered.entry(log.log.queue).or_default().push(log));
         let status = clients[0].status().clone();
-        let storage = Storage { catalog: self.catalog, recovered, status, failed, thread: store.spawn()? };
+        let storage =
+            Storage { catalog: self.catalog, recovered, status, failed, ending: host.run_store(store)?, host };
         Ok((storage, clients, self.topology, self.changes))
     }
 }
@@ -63,7 +67,8 @@ pub struct Storage {
     pub status: Arc<Status>,
     /// Notified if the store fails for good.
     pub failed: Arc<Notify>,
-    thread: StoreThread,
+    ending: Ending<Result<(), StoreError>>,
+    host: Rc<dyn Host>,
 }
 
 impl Storage {
@@ -81,12 +86,12 @@ impl Storage {
     pub fn wait_for_sync(&self, router: usize) {
         let (status, wanted) = (&self.status, self.status.submitted(router));
         while status.synced(router) < wanted && !status.is_stalled() {
-            std::thread::sleep(SYNC_POLL);
+            self.host.park(Some(SYNC_POLL));
         }
     }
 
     /// Writes and syncs all that the routers, which have stopped, handed over.
     pub fn stop(self) -> Result<(), StoreError> {
-        self.thread.stop()
+        (self.ending)()
     }
 }

@@ -1,7 +1,7 @@
 //! Messages entering a queue.
 
 use super::ledger::Portion;
-use super::{Held, NEVER, Outlet, Parcel, Queue, Services, Stamp};
+use super::{Held, NEVER, Outlet, Parcel, Queue, Services, Stamp, note};
 use crate::routing::Death;
 use crate::store::Loaded;
 use crate::topology::Overflow;
@@ -76,6 +76,7 @@ impl<O: Outlet> Queue<O> {
         } else {
             self.admit_in_order(parcel, stamp, index, may_refuse, context, services)
         };
+        note!(Refused(self.books.identity.id, parcel.count() - accepted));
         self.lanes[index].number(accepted as u64);
         self.books.counts.routed += accepted as u64;
         if let Some(refused) = parcel.after(accepted) {
@@ -199,7 +200,10 @@ impl<O: Outlet> Queue<O> {
                 messages
                     .extend((0..parcel.count()).map(|index| (Held::copy(parcel.part(index, 1)), stamp.after(index))));
             });
-            messages.into_iter().for_each(|(message, stamp)| self.keep(message, stamp, context, services));
+            for (message, stamp) in messages {
+                note!(Restored(self.books.identity.id, stamp));
+                self.keep(message, stamp, context, services);
+            }
         }
     }
 }

@@ -68,6 +68,11 @@ impl Budget {
         self.limits.max_backlog_bytes.max(ALWAYS_ALLOWED_BYTES)
     }
 
+    #[cfg(test)]
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed)
+    }
+
     /// A gauge for a new queue.
     pub fn gauge(self: &Arc<Self>) -> Arc<Gauge> {
         let (memory_bytes, state, jam, quota) = Default::default();

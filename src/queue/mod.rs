@@ -21,6 +21,8 @@ mod parcel;
 mod services;
 mod serving;
 mod settling;
+#[cfg(test)]
+pub mod witness;
 
 pub use backlog::Backlog;
 pub use budget::{Budget, Gauge};
@@ -29,6 +31,15 @@ pub use lane::Lane;
 pub use parcel::{Held, NEVER, Parcel, Pooled, RouteName, Stamp};
 pub use services::{Clock, Dying, Services};
 pub use serving::Got;
+
+/// Tells a simulation of a `witness::Event`. Outside tests it is nothing.
+macro_rules! note {
+    ($($event:tt)*) => {
+        #[cfg(test)]
+        crate::queue::witness::EVENTS.with_borrow_mut(|events| events.push(crate::queue::witness::Event::$($event)*));
+    };
+}
+pub(crate) use note;
 
 use crate::store::Recovered;
 use crate::topology::{Overflow, QueueId, QueueRules, VhostId};
@@ -155,6 +166,7 @@ impl<O: Outlet> Queue<O> {
         let mut forget = |sequence| newest.iter_mut().for_each(|newest| newest.remove(sequence));
         let lanes = self.lanes.iter_mut().map(|lane| lane.purge(services, &mut forget)).collect();
         self.books.counts.purged += count;
+        note!(Purged(self.books.identity.id));
         self.writes = false;
         self.take_stock();
         Remains { count, _lanes: lanes }
@@ -183,9 +195,15 @@ impl<O: Outlet> Queue<O> {
     pub fn counts(&mut self, context: &mut O::Context, services: &mut Services) -> QueueCounts {
         self.collect_all(context, services);
         self.serve(context, services);
+        self.tally()
+    }
+
+    /// The counts, without what consumers have settled since the last look.
+    pub fn tally(&self) -> QueueCounts {
         QueueCounts {
+            routed: self.books.counts.routed + self.passed,
             ready: self.ready(),
-            in_flight: self.consumers.all.iter().map(Consumer::in_flight).sum(),
+            in_flight: self.consumers.all.iter().map(Consumer::in_flight).sum::<u64>() + self.passed,
             consumers: self.subscribers() as u64,
             backlog_bytes: self.lanes.iter().map(Lane::memory_bytes).sum::<usize>() as u64,
             disk_bytes: self.lanes.iter().map(Lane::disk_bytes).sum::<usize>() as u64,

@@ -13,7 +13,6 @@ pub enum Clock {
     /// The time of day at the start, and the time since. Setting the system's clock expires nothing.
     Running { start_ms: u64, started: Instant },
     #[cfg(test)]
-    #[expect(dead_code)]
     Manual(Arc<std::sync::atomic::AtomicU64>),
 }
 

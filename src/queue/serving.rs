@@ -2,7 +2,7 @@
 
 use super::lane::{READ_AHEAD_BYTES, SHORT_READ_BYTES};
 use super::ledger::Portion;
-use super::{NEVER, Outlet, Parcel, Queue, Services, Stamp};
+use super::{NEVER, Outlet, Parcel, Queue, Services, Stamp, note};
 use crate::routing::Death;
 use crate::topology::Overflow;
 use ringway_ipc::control::Mode;
@@ -123,6 +123,7 @@ impl<O: Outlet> Queue<O> {
         let Some((parcel, stamp)) = self.lanes[lane].head() else { return 0 };
         let (header, count) = (parcel.run.header, doomed(parcel, stamp).min(parcel.count()));
         if count > 0 {
+            note!(Discarded(self.books.identity.id, stamp, count, death));
             self.books.discard(parcel.first(count), stamp, death, services);
             self.lanes[lane].pop(count, header.body_len());
         }

@@ -22,6 +22,8 @@ mod replies;
 mod returns;
 mod rings;
 mod run;
+#[cfg(test)]
+mod stepping;
 mod switch;
 
 pub use doorbell::{Doorbell, Porch};

@@ -9,7 +9,7 @@ use super::laps::{Lap, Laps};
 use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
 use crate::queue::loans::{Buffer, Lease};
-use crate::queue::{self, Budget, Parcel, Pooled, RouteName};
+use crate::queue::{self, Budget, Parcel, Pooled, RouteName, note};
 use foldhash::HashMap;
 use ringway_ipc::shm::frame::{HEADER_BYTES, Header, MAX_INLINE_BYTES, PooledRun, Run, align, flag, kind};
 use ringway_ipc::shm::loans::Place;
@@ -111,9 +111,15 @@ impl Outlet {
         let fits = run.bytes() <= self.writer.room();
         if fits {
             self.writer.append_run(run);
-            self.taken += run.count as u64;
+            self.count_taken(run.count);
         }
         fits
+    }
+
+    #[inline(always)]
+    fn count_taken(&mut self, count: usize) {
+        note!(Given(self.id, count));
+        self.taken += count as u64;
     }
 
     /// Shows the consumer what has been offered.
@@ -141,6 +147,7 @@ impl Outlet {
         self.writer.commit();
         self.writer.signals().notify(notice::CLOSED | reason);
         self.wake();
+        note!(Closed(self.id));
         context.laps.close(&mut self.lap);
     }
 
@@ -311,7 +318,7 @@ impl Outlet {
             return false;
         }
         self.writer.append_pooled(pooled.place);
-        self.taken += run.count as u64;
+        self.count_taken(run.count);
         match self.leases.back_mut() {
             Some((end, lease)) if Arc::ptr_eq(lease, &pooled.lease) => *end = self.writer.position(),
             _ => self.leases.push_back((self.writer.position(), pooled.lease.clone())),
@@ -332,7 +339,7 @@ impl Outlet {
         let Some(loan) = loan.cloned().or_else(|| may_copy.then(|| context.lend_copy(run.bodies))?) else { return false };
         self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], loan.buffer.place.to_bytes().as_slice().into()));
         self.writer.append_run(&message);
-        self.taken += 1;
+        self.count_taken(1);
         self.checkpoint();
         self.loans.push_back((self.writer.position(), loan));
         // At this frame, the consumer drops any copy that it has made.
@@ -349,7 +356,7 @@ impl Outlet {
         while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
             let count = (self.writer.room() / stride).min(run.count - accepted);
             self.writer.append_run(&run.part(accepted, count));
-            self.taken += count as u64;
+            self.count_taken(count);
             accepted += count;
         }
         accepted
@@ -385,13 +392,16 @@ impl queue::Outlet for Outlet {
             (self.passed, self.released) = (boundary, self.released.max(count));
         }
         self.released = self.released.max(self.passed.taken);
+        note!(Released(self.id, self.released));
         self.released
     }
 
     #[inline]
     fn verdict(&mut self, context: &mut Context) -> Option<Verdict> {
         let verdict = self.verdicts.as_mut().filter(|_| !self.corrupt)?.read();
-        verdict.map_err(|corrupt| self.report(corrupt, context)).ok()?
+        let verdict = verdict.map_err(|corrupt| self.report(corrupt, context)).ok()??;
+        note!(Judged(self.id, verdict));
+        Some(verdict)
     }
 
     fn read_back(&mut self, context: &Context, mut each: impl FnMut(Parcel<'_>)) {

@@ -6,7 +6,7 @@ use super::link::LinkOut;
 use super::outlet::{Context, Outlet};
 use super::pool::Pool;
 use super::replies::{self, Reply, Sender};
-use crate::queue::{Gauge, Identity, Lane, Parcel, Queue, Services};
+use crate::queue::{Gauge, Identity, Lane, Parcel, Queue, Services, note};
 use crate::topology::{Overflow, QueueId, QueueRules};
 use foldhash::HashSet;
 use ringway_ipc::shm::frame::{Header, Run, flag};
@@ -207,6 +207,7 @@ impl Queues {
             && resident.touched
             && resident.queue.pass_one(|outlet| outlet.take_at_once(&run))
         {
+            note!(Passed(id, crate::queue::Held::copy(Parcel::new(run, None))));
             return true;
         }
         self.deliver_out_of_line(header, metadata, body, targets)
@@ -255,6 +256,7 @@ impl Queues {
                 resident.touched = true;
                 self.touched.push(id);
             }
+            note!(Offered(id, crate::queue::Held::copy(parcel)));
             let passed = resident.queue.pass(parcel, &mut self.context);
             if passed < parcel.count() {
                 self.enqueue_by_the_rules(id, parcel, passed);

@@ -36,6 +36,11 @@ impl Router {
                     || !self.switch.queues.services.dying.is_empty())
     }
 
+    /// Whether it looks for work every [`BLOCKED_TICK`] of its sleep.
+    pub fn owes_a_publisher(&self) -> bool {
+        self.inlets.iter().any(|inlet| inlet.owed)
+    }
+
     /// Returns whether it did any work.
     #[inline(never)]
     fn sleep(&mut self, porch: &Porch) -> bool {
@@ -44,18 +49,17 @@ impl Router {
             std::thread::yield_now();
             return self.turn_visiting(true);
         }
-        let blocked = self.inlets.iter().any(|inlet| inlet.owed);
-        let fence = self.fence;
+        let (blocked, fence) = (self.owes_a_publisher(), self.fence);
         let mut asleep = Asleep { router: self, porch, worked: false };
         signals::sleep(&mut asleep, fence, if blocked { BLOCKED_TICK } else { Duration::MAX });
         asleep.worked
     }
 }
 
-struct Asleep<'a> {
-    router: &'a mut Router,
-    porch: &'a Porch,
-    worked: bool,
+pub(super) struct Asleep<'a> {
+    pub router: &'a mut Router,
+    pub porch: &'a Porch,
+    pub worked: bool,
 }
 
 impl Sleeper for Asleep<'_> {

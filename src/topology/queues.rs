@@ -153,7 +153,7 @@ impl Topology {
     }
 }
 
-/// Each `RandomState` has a key of its own, derived from the operating system's randomness.
+/// Each `RandomState` has a key of its own, derived from the operating system's randomness. A simulation seeds its own.
 fn random() -> u64 {
-    RandomState::new().hash_one(())
+    if cfg!(test) { fastrand::u64(..) } else { RandomState::new().hash_one(()) }
 }
