@@ -11,5 +11,7 @@ mod queue;
 mod router;
 pub mod routing;
 pub mod settings;
+#[cfg(test)]
+mod simulation;
 pub mod store;
 pub mod topology;

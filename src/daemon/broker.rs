@@ -125,7 +125,9 @@ impl Broker {
                 Ok(Reply::Done)
             }
             Request::WhyBlocked(id) => self.why_blocked(id).map(Reply::Blocked),
-            Request::OpenPool { slot_bytes, slots } => return self.open_pool(client, slot_bytes as usize, slots as usize),
+            Request::OpenPool { slot_bytes, slots } => {
+                return self.open_pool(client, slot_bytes as usize, slots as usize);
+            }
             Request::ClosePool(id) => {
                 self.close_pool(client, id);
                 Ok(Reply::Done)

@@ -62,8 +62,19 @@ impl Broker {
         let membarrier = membarrier && self.fleet.fence == Fence::Asymmetric;
         let (publishers, consumers, orphans, pools, routes) = Default::default();
         let fence = Fence::asymmetric_if(membarrier);
-        let client =
-            Client { origin, name, vhost: vhost.into(), pid, publishers, consumers, orphans, pools, routes, fence, evicted };
+        let client = Client {
+            origin,
+            name,
+            vhost: vhost.into(),
+            pid,
+            publishers,
+            consumers,
+            orphans,
+            pools,
+            routes,
+            fence,
+            evicted,
+        };
         self.clients.insert(origin.client, client);
         let reply = Reply::Opened {
             max_message_bytes: self.limits.max_message_bytes as u64,
@@ -171,7 +182,12 @@ impl Broker {
             .values()
             .map(|client| client.publishers.len() + client.consumers.len() + client.orphans.len() + client.pools.len())
             .sum();
-        Limit::check("the number of publishers, consumers and pools of loans", rings + 1, self.limits.max_rings, "--max-rings")
+        Limit::check(
+            "the number of publishers, consumers and pools of loans",
+            rings + 1,
+            self.limits.max_rings,
+            "--max-rings",
+        )
     }
 
     pub fn new_id(&mut self) -> u64 {

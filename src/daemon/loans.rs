@@ -41,6 +41,9 @@ impl Broker {
         let descriptor = pool.descriptor.try_clone().map_err(out_of_resources)?;
         known.push(id);
         known.retain(|&id| pools.get(id).is_none_or(|pool| pool.is_closed()));
-        Ok(Answer { reply: Reply::Mapped { slot_bytes: pool.slot_bytes as u64, closed: known }, descriptors: vec![descriptor] })
+        Ok(Answer {
+            reply: Reply::Mapped { slot_bytes: pool.slot_bytes as u64, closed: known },
+            descriptors: vec![descriptor],
+        })
     }
 }

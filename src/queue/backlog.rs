@@ -86,7 +86,12 @@ impl Backlog {
             self.bytes += size_of_val(route);
         }
         loans.extend(loan.cloned());
-        let numbers = [if loan.is_some() { 0 } else { run.count }, run.step, routes.len().saturating_sub(1), stamp.priority.into()];
+        let numbers = [
+            if loan.is_some() { 0 } else { run.count },
+            run.step,
+            routes.len().saturating_sub(1),
+            stamp.priority.into(),
+        ];
         runs.extend_from_slice(&run.header.to_bytes());
         runs.extend_from_slice([stamp.sequence, stamp.deadline].map(u64::to_ne_bytes).as_flattened());
         runs.extend_from_slice(numbers.map(|number| (number as u32).to_ne_bytes()).as_flattened());

@@ -41,7 +41,8 @@ impl Context {
     #[cold]
     pub fn lend_copy(&self, body: Span<'_>) -> Option<Arc<Lease>> {
         static WARNING: std::sync::Once = std::sync::Once::new();
-        let warn = |error| tracing::warn!("a large message has to wait: {error}; check `ulimit -n` and vm.max_map_count");
+        let warn =
+            |error| tracing::warn!("a large message has to wait: {error}; check `ulimit -n` and vm.max_map_count");
         Buffer::copy(body, &self.budget).map_err(|error| WARNING.call_once(|| warn(error))).ok().map(Lease::new)
     }
 }
@@ -336,7 +337,9 @@ impl Outlet {
             return false;
         }
         let may_copy = self.loans.len() < LOANS_BEFORE_A_LARGE_COPY;
-        let Some(loan) = loan.cloned().or_else(|| may_copy.then(|| context.lend_copy(run.bodies))?) else { return false };
+        let Some(loan) = loan.cloned().or_else(|| may_copy.then(|| context.lend_copy(run.bodies))?) else {
+            return false;
+        };
         self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], loan.buffer.place.to_bytes().as_slice().into()));
         self.writer.append_run(&message);
         self.count_taken(1);

@@ -2,9 +2,10 @@
 
 use super::run::Asleep;
 use super::{Porch, Router};
-use crate::topology::QueueId;
+use crate::queue::Identity;
 use ringway_ipc::QueueCounts;
 use ringway_ipc::shm::signals::Sleeper;
+use std::sync::Arc;
 
 impl Router {
     /// A turn in which no ring rests, as rests go by the real clock.
@@ -31,7 +32,7 @@ impl Router {
     }
 
     /// Unlike [`Router::inspect`], this gives no queue the chance to catch up.
-    pub fn tallies(&mut self) -> Vec<(QueueId, QueueCounts)> {
-        self.switch.queues.residents().0.map(|queue| (queue.identity().id, queue.tally())).collect()
+    pub fn tallies(&mut self) -> Vec<(Arc<Identity>, QueueCounts)> {
+        self.switch.queues.residents().0.map(|queue| (queue.identity().clone(), queue.tally())).collect()
     }
 }

@@ -51,7 +51,18 @@ impl Switch {
     pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
         let (routes, unroutable, memo, metadata, loan_pools) = Default::default();
         let max_inline_bytes = max_message_bytes.min(MAX_INLINE_BYTES);
-        Switch { tables, epoch: 1, routes, unroutable, memo, metadata, max_message_bytes, max_inline_bytes, loan_pools, queues }
+        Switch {
+            tables,
+            epoch: 1,
+            routes,
+            unroutable,
+            memo,
+            metadata,
+            max_message_bytes,
+            max_inline_bytes,
+            loan_pools,
+            queues,
+        }
     }
 
     pub fn apply(&mut self, change: &Change) {
@@ -168,7 +179,12 @@ impl Switch {
 
     /// Routes the run that starts with `header`, moves past it, and returns its bytes. `None` if a link has no room.
     #[inline(always)]
-    fn route_run(&mut self, inlet: &mut Inlet, header: Header, loan: Option<&Arc<Lease>>) -> Result<Option<usize>, Corrupt> {
+    fn route_run(
+        &mut self,
+        inlet: &mut Inlet,
+        header: Header,
+        loan: Option<&Arc<Lease>>,
+    ) -> Result<Option<usize>, Corrupt> {
         let Inlet { reader, origin, routed, returns, replies, .. } = inlet;
         if header.metadata_len() > MAX_METADATA_BYTES {
             return Err(Corrupt("a frame's metadata is too long"));
@@ -250,7 +266,8 @@ impl Switch {
             let run = private_run(&link.reader, header, &mut self.metadata, max_bytes);
             // A route is freed only after the links are drained of it.
             let route = self.routes.get(header.route() as usize).and_then(Option::as_ref).map(|route| &route.name);
-            let parcel = loan.as_ref().map_or(Parcel::new(run, route), |loan| Parcel::loaned(header, run.metadata, route, loan));
+            let parcel =
+                loan.as_ref().map_or(Parcel::new(run, route), |loan| Parcel::loaned(header, run.metadata, route, loan));
             self.queues.replying_to(link.sender.take(), parcel, |queues| queues.deliver_here(parcel, &link.targets));
             let run_bytes = run.bytes();
             link.reader.advance(run_bytes);
@@ -333,7 +350,8 @@ fn divert(
     if let Some(metadata) = &metadata {
         // Having properties, the run is a single message.
         let flags = parcel.run.header.flags() | flag::HIDDEN_KEYS;
-        parcel = Parcel { run: Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), route: None, ..parcel };
+        parcel =
+            Parcel { run: Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), route: None, ..parcel };
     }
     if resolution.queues.is_empty() {
         unroutable[resolution.exchange.0 as usize] += parcel.count() as u64;

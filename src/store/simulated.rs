@@ -36,6 +36,7 @@ struct File {
 /// Names that change in one step, each to a file or to none.
 type NameChange = Vec<(String, Option<usize>)>;
 
+#[derive(Clone)]
 struct State {
     random: fastrand::Rng,
     capacity: u64,
@@ -62,6 +63,11 @@ impl SimulatedDisk {
         let state =
             State { random, capacity, files, created, names, synced_names, name_changes, faults, has_crashed, syncs };
         SimulatedDisk(Arc::new(Mutex::new(state)))
+    }
+
+    /// Another disk, which starts out the same.
+    pub fn copy(&self) -> SimulatedDisk {
+        SimulatedDisk(Arc::new(Mutex::new(self.state().clone())))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -30,7 +30,8 @@ impl MappedPools {
         let (reply, mut descriptors) = session.call_for_descriptors(&Request::MapPool { id, known })?;
         let Reply::Mapped { slot_bytes, closed } = reply else { return Err(unexpected(&reply)) };
         let descriptor = descriptors.pop().ok_or_else(|| Error::Protocol("a pool's descriptor is missing".into()))?;
-        let pool = Arc::new(MappedPool { region: Region::open_read_only(descriptor)?, slot_bytes: slot_bytes as usize });
+        let pool =
+            Arc::new(MappedPool { region: Region::open_read_only(descriptor)?, slot_bytes: slot_bytes as usize });
         let mut pools = lock(&self.0);
         pools.insert(id, pool.clone());
         closed.iter().for_each(|id| drop(pools.remove(id)));
@@ -50,7 +51,8 @@ impl Borrowed {
     /// The first loan from each pool takes a call to the daemon.
     pub fn at(place: Place, session: &Session) -> Result<Borrowed> {
         let pool = session.loan_pools.get(session, place.pool)?;
-        let offset = place.offset(pool.slot_bytes, pool.region.size()).ok_or(Corrupt("a loan lies outside its pool"))?;
+        let offset =
+            place.offset(pool.slot_bytes, pool.region.size()).ok_or(Corrupt("a loan lies outside its pool"))?;
         Ok(Borrowed { pool, offset, len: place.len as usize, copy: OnceLock::new() })
     }
 

@@ -70,7 +70,8 @@ impl Publisher {
             }
             // The old pool lasts as long as its loans do.
             let slot_bytes = len.max(MIN_SLOT_BYTES).next_power_of_two();
-            let mut stock = Stock::open(&this.session, slot_bytes, (POOL_BYTES / slot_bytes).clamp(MIN_SLOTS, MAX_SLOTS))?;
+            let mut stock =
+                Stock::open(&this.session, slot_bytes, (POOL_BYTES / slot_bytes).clamp(MIN_SLOTS, MAX_SLOTS))?;
             let loan = stock.loan(len).expect("a new pool has a slot of this size");
             this.lender = Some(Lender { stock, window: VecDeque::new() });
             Ok(loan)
