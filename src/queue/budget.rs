@@ -10,8 +10,8 @@ use ringway_ipc::{Fullness, Limit};
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-/// A queue with no more backlog than this stays in memory, and is not held to the disk's reserve. So
-/// one queue that has taken all there is cannot stop its own worker from publishing onward.
+/// A queue with no more backlog than this has the last eighth of the budget to itself, and is not held to the
+/// disk's reserve. So one queue that has taken all there is cannot stop its own worker from publishing onward.
 const ALWAYS_ALLOWED_BYTES: usize = 64 << 10;
 
 /// Once this much waits to be written, the queues that write hold back their publishers.
@@ -49,12 +49,19 @@ impl Budget {
     /// Whether a backlog of `bytes` in memory may take `more` there.
     #[inline]
     pub(super) fn has_room(&self, bytes: usize, more: usize) -> bool {
-        bytes + more <= ALWAYS_ALLOWED_BYTES || self.used_bytes.load(Relaxed) + more <= self.limits.max_backlog_bytes
+        let (needed, is_small) = (self.used_bytes.load(Relaxed) + more, bytes + more <= ALWAYS_ALLOWED_BYTES);
+        needed <= self.common_bytes() || is_small && (needed <= self.limits.max_backlog_bytes || self.store.is_low())
     }
 
     /// Whether a loan that has to wait may stay where it is.
     pub(super) fn is_kept(&self) -> bool {
-        self.used_bytes.load(Relaxed) <= self.limits.max_backlog_bytes
+        self.used_bytes.load(Relaxed) <= self.common_bytes()
+    }
+
+    /// The part of the budget that backlogs of any size may take.
+    #[inline]
+    fn common_bytes(&self) -> usize {
+        self.limits.max_backlog_bytes - self.limits.max_backlog_bytes / 8
     }
 
     /// Counts something that takes `now` bytes, and took `before`.

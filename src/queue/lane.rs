@@ -78,7 +78,7 @@ impl Lane {
             disk: OnDisk { count: found.messages, bytes: found.stored_bytes as usize, ..OnDisk::default() },
             count: found.messages,
             body_bytes: found.body_bytes,
-            may_expire: true,
+            may_expire: found.may_expire,
             seen_below: found.seen_below,
             has_log: true,
             ..Lane::new(found.log)

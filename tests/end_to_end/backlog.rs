@@ -3,7 +3,7 @@
 use crate::common::{Daemon, PATIENCE, Process, assert_mentions, counts, drain, eventually, receive};
 use ringway_ipc::{Blockage, Connection, Envelope, Error, Fullness, Properties, Publisher, Queue};
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -264,6 +264,38 @@ fn one_stopped_consumer_of_eight_delays_no_other_and_is_named(routers: usize) {
     stopped.signal(Signal::CONT);
     assert!(got_all(&mut stopped));
     await_space_given_back(&daemon);
+}
+
+#[test]
+fn a_thousand_backlogs_share_one_budget_before_and_after_a_restart() {
+    const BUDGET: [&str; 2] = ["--max-backlog-bytes", "4MiB"];
+    let daemon = Daemon::start(&BUDGET);
+    let names = Vec::from_iter((0..1000).map(|index| format!("q{index}")));
+    let queues = names.iter().map(|name| json!({"name": name, "durable": true}));
+    let bindings = names.iter().map(
+        |name| json!({"source": "amq.fanout", "destination": name, "destination_type": "queue", "routing_key": ""}),
+    );
+    let definitions = json!({"queues": Value::from_iter(queues), "bindings": Value::from_iter(bindings)});
+    let check_memory = |ringway: &Connection| {
+        let counts = Vec::from_iter(ringway.queues().unwrap().into_iter().map(|status| status.counts));
+        assert!(counts.len() == 1000 && counts.iter().all(|counts| counts.ready == 50));
+        let memory: u64 = counts.iter().map(|counts| counts.backlog_bytes).sum();
+        assert!(memory < 5 * MIB, "the backlogs take {memory} bytes");
+    };
+
+    let ringway = daemon.connect();
+    ringway.import(definitions.to_string(), "/", true).unwrap();
+    publish(&ringway, Envelope::new("amq.fanout", "").persistent(), 0..50, 1024);
+    check_memory(&ringway);
+
+    let daemon = daemon.restart(Signal::KILL, &BUDGET);
+    let ringway = daemon.connect();
+    names
+        .iter()
+        .step_by(100)
+        .for_each(|name| assert_eq!(number(ringway.getter(name).unwrap().get().unwrap().unwrap().body()), 0));
+    check_memory(&ringway);
+    names.iter().step_by(10).for_each(|name| expect(&ringway, name, 0..50));
 }
 
 /// Fills a queue of a daemon that has the default limits, and drains it.
