@@ -75,6 +75,8 @@ impl Broker {
     /// Routes what publishers have committed, stops the routers, and puts all that is to be kept on disk.
     pub fn stop(self) -> Result<(), StoreError> {
         self.clients.keys().for_each(|&client| self.flush(client));
+        self.fleet.on_each(|_| |router: &mut Router| router.set_paused(true));
+        (0..self.fleet.len()).for_each(|router| self.fleet.poll(router, Router::finish_dead_letters()));
         drop(self.fleet);
         self.storage.stop()
     }

@@ -25,14 +25,26 @@ impl DeadLetters {
     /// Routes those that are waiting, as far as the links have room. Returns whether it did anything.
     #[inline(always)]
     pub fn work(&mut self, switch: &mut Switch) -> bool {
-        (!switch.queues.services.dying.is_empty() || self.confirms.is_waiting()) && self.route(switch)
+        (!switch.queues.services.dying.is_empty() || self.confirms.is_waiting()) && self.route(switch, u64::MAX)
+    }
+
+    /// The number that the last of those that are waiting will have.
+    pub fn last(&self, switch: &Switch) -> u64 {
+        self.routed + switch.queues.services.dying.len() as u64
+    }
+
+    /// Routes those up to number `last` and no others. Returns whether their originals are settled, or cannot be.
+    pub fn finish(&mut self, switch: &mut Switch, last: u64) -> bool {
+        self.route(switch, last);
+        let store = switch.queues.services.store.status();
+        self.routed == last && (self.unsettled.is_empty() || store.is_stalled())
     }
 
     #[inline(never)]
-    fn route(&mut self, switch: &mut Switch) -> bool {
+    fn route(&mut self, switch: &mut Switch, last: u64) -> bool {
         let before = (self.routed, self.unsettled.len());
         // Those that these push out of their new queues wait for the next turn.
-        for _ in 0..switch.queues.services.dying.len() {
+        for _ in self.routed..self.last(switch).min(last) {
             let Some(dying) = switch.queues.services.dying.pop_front() else { break };
             if !self.deliver(&dying, switch) {
                 switch.queues.services.dying.push_front(dying);

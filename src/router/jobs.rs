@@ -50,6 +50,16 @@ impl Router {
         self.paused = paused;
     }
 
+    /// A job for a paused router, done once its dead letters so far are safe and their originals settled.
+    /// A stop before that would leave both copies.
+    pub fn finish_dead_letters() -> impl FnMut(&mut Router) -> Option<()> {
+        let mut last = None;
+        move |Router { dead_letters, switch, .. }| {
+            let last = *last.get_or_insert_with(|| dead_letters.last(switch));
+            dead_letters.finish(switch, last).then_some(())
+        }
+    }
+
     /// Tells the store what consumers have settled and seen, and ends [`Router::run`].
     pub fn stop(&mut self) {
         let (queues, context, services) = self.switch.queues.residents();

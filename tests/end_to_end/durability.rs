@@ -34,6 +34,7 @@ with_a_stop_and_a_kill!(
     time_to_live_runs_while_the_daemon_is_down,
     what_was_settled_purged_or_deleted_stays_gone,
     whatever_a_consumer_may_have_seen_is_flagged,
+    a_rejected_message_is_in_its_queue_or_dead_lettered,
     a_sound_directory_gives_no_warning,
 );
 
@@ -207,6 +208,32 @@ fn whatever_a_consumer_may_have_seen_is_flagged(signal: Signal) {
     publish(&ringway, stored_in("q"), 5..6, 8);
     let unknown = signal == Signal::KILL;
     assert_eq!(drain(&ringway, "q", |message| message.redelivered()), [true, true, unknown, unknown, unknown, false]);
+}
+
+fn a_rejected_message_is_in_its_queue_or_dead_lettered(signal: Signal) {
+    const COUNT: u64 = 20_000;
+    let mut daemon = Daemon::start(&THREE_ROUTERS);
+    let ringway = daemon.with_queues(&["dead"]);
+    ringway.declare_queue(Queue::new("q").dead_letter_exchange("").dead_letter_routing_key("dead")).unwrap();
+    publish(&ringway, stored_in("q"), 0..COUNT, 100);
+    for _ in 0..4 {
+        let mut consumer = daemon.connect().consume_explicit("q", prefetch(1000)).unwrap();
+        (0..COUNT / 5).for_each(|_| consumer.recv_timeout(PATIENCE).unwrap().unwrap().reject());
+        daemon = daemon.restart(signal, &THREE_ROUTERS);
+    }
+
+    let ringway = daemon.connect();
+    let mut found = drain(&ringway, "dead", |message| {
+        assert_eq!(message.properties().headers.unwrap().get("x-first-death-reason"), Some("rejected".into()));
+        number(message.body())
+    });
+    assert!(found.len() as u64 >= COUNT / 5);
+    found.extend(drain_numbers(&ringway, "q"));
+    found.sort_unstable();
+    if signal == Signal::KILL {
+        found.dedup();
+    }
+    assert!(found.iter().copied().eq(0..COUNT), "{} messages are left", found.len());
 }
 
 fn a_sound_directory_gives_no_warning(signal: Signal) {
