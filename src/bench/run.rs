@@ -68,6 +68,9 @@ pub struct Throughput {
     /// The most persistent messages that are unconfirmed at a time
     #[arg(long, value_name = "N", default_value_t = 1000, requires = "persistent", value_parser = count(1..=100_000_000))]
     in_flight: usize,
+    /// Write each body into a loaned buffer, and read it there
+    #[arg(long, conflicts_with_all = ["exchange", "batch", "persistent", "workers"])]
+    loan: bool,
     /// Share one queue among this many processes, which acknowledge each message explicitly
     #[arg(long, value_name = "N", conflicts_with_all = ["exchange", "fanout"], value_parser = count(1..=100))]
     workers: Option<usize>,
@@ -178,6 +181,7 @@ impl Throughput {
             size: self.common.size,
             batch: self.batch,
             duration: Duration::from_secs_f64(self.common.seconds),
+            loan: self.loan,
             in_flight: self.persistent.then_some(self.in_flight),
             last_messages: self.workers.unwrap_or(1),
         }
@@ -226,7 +230,7 @@ impl Throughput {
         let rate = on_core(Some(consumer_core), || {
             publisher.read_line()?;
             if workers.is_empty() {
-                return throughput::consume(&mut consumers);
+                return throughput::consume(&mut consumers, self.loan);
             }
             let tallies = workers.iter_mut().map(|worker| Ok(serde_json::from_str(&worker.read_line()?)?));
             workers::rate(&Result::<Vec<_>>::from_iter(tallies)?)

@@ -3,6 +3,7 @@
 use super::payload::{self, Check, LAST, START};
 use super::traffic::{EXCHANGE, Traffic};
 use anyhow::{Context, Result, ensure};
+use ringway_ipc::shm::frame::MAX_INLINE_BYTES;
 use ringway_ipc::{Connection, Consumer, Envelope, Publisher};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,8 @@ pub struct Load {
     pub size: usize,
     pub batch: usize,
     pub duration: Duration,
+    /// Whether bodies are written and read in place, in loaned buffers.
+    pub loan: bool,
     /// With persistent messages: the most that are unconfirmed at a time.
     pub in_flight: Option<usize>,
     /// The number of competing consumers, or 1.
@@ -26,7 +29,10 @@ pub struct Load {
 
 /// Picks each message's envelope and sequence word.
 trait Source {
-    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()>;
+    #[inline(always)]
+    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
+        self.send_flag(publisher, size, 0)
+    }
     fn send_batch(&mut self, publisher: &mut Publisher, size: usize, count: usize) -> ringway_ipc::Result<()> {
         let mut batch = publisher.batch();
         (0..count).try_for_each(|_| self.send(&mut batch, size))
@@ -42,6 +48,9 @@ pub fn send<'a>(
     size: usize,
     word: u64,
 ) -> ringway_ipc::Result<()> {
+    if size > MAX_INLINE_BYTES {
+        return publisher.publish_many(to, size, 1, |body| payload::fill(body, word));
+    }
     let mut claim = publisher.claim(to, size)?;
     payload::fill(claim.body(), word);
     claim.commit();
@@ -54,11 +63,6 @@ struct OneRoute {
 }
 
 impl Source for OneRoute {
-    #[inline(always)]
-    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
-        self.send_flag(publisher, size, 0)
-    }
-
     #[inline(always)]
     fn send_batch(&mut self, publisher: &mut Publisher, size: usize, count: usize) -> ringway_ipc::Result<()> {
         publisher.publish_many(&self.route, size, count, |body| {
@@ -74,6 +78,16 @@ impl Source for OneRoute {
     }
 }
 
+struct Loaned(ringway_ipc::Route);
+
+impl Source for Loaned {
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
+        let mut loan = publisher.loan(size)?;
+        payload::fill(&mut loan, (publisher.published() + 1) | flag);
+        Ok(publisher.publish_loan(&self.0, loan)?)
+    }
+}
+
 struct Persistent {
     route: ringway_ipc::Route,
     in_flight: u64,
@@ -82,11 +96,6 @@ struct Persistent {
 }
 
 impl Source for Persistent {
-    #[inline(always)]
-    fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
-        self.send_flag(publisher, size, 0)
-    }
-
     #[inline(always)]
     fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
         let sequence = publisher.published() + 1;
@@ -145,6 +154,7 @@ impl Load {
                 Some(most) => {
                     self.publish_from(Persistent { route, in_flight: most as u64, confirmed: 0 }, &mut publisher)
                 }
+                None if self.loan => self.publish_from(Loaned(route), &mut publisher),
                 None => self.publish_from(OneRoute { route, sent: 0 }, &mut publisher),
             };
         }
@@ -180,13 +190,33 @@ impl Load {
 }
 
 /// Receives until every queue has had its last message. Returns deliveries a second.
+pub fn consume(consumers: &mut [Consumer], in_place: bool) -> Result<f64> {
+    if !in_place {
+        return consume_by(consumers, |consumer, check| {
+            consumer.try_recv_many(MESSAGES_PER_POLL, |message| check.message(message.body()))
+        });
+    }
+    // One at a time, so that the next consumer finds the buffer in the cache, and the publisher soon has it back.
+    consume_by(consumers, |consumer, check| {
+        let Some(delivery) = consumer.try_recv()? else { return Ok(0) };
+        #[allow(unsafe_code)]
+        // SAFETY: The publisher is this program, which leaves a buffer alone once it is published.
+        check.message(unsafe { delivery.message().body_in_place() });
+        delivery.ack();
+        Ok(1)
+    })
+}
+
 #[inline(never)]
-pub fn consume(consumers: &mut [Consumer]) -> Result<f64> {
+fn consume_by(
+    consumers: &mut [Consumer],
+    mut poll: impl FnMut(&mut Consumer, &mut Check) -> ringway_ipc::Result<usize>,
+) -> Result<f64> {
     let mut checks = vec![Check::default(); consumers.len()];
     loop {
         let mut received = 0;
         for (consumer, check) in consumers.iter_mut().zip(&mut checks) {
-            received += consumer.try_recv_many(MESSAGES_PER_POLL, |message| check.message(message.body()))?;
+            received += poll(consumer, check)?;
         }
         if received == 0 {
             if checks.iter().all(Check::done) {

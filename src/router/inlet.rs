@@ -128,9 +128,10 @@ impl Inlet {
             self.tell_held_back(held_back);
         }
         (self.confirmed, self.released) = (confirmed, released);
+        // First, so that a publisher which has all its confirms finds its ring empty.
+        self.reader.release_to(released);
         // ORDERING(receipts): pairs with the publisher's Acquire loads of `confirmed`.
         self.reader.signals().receipts.0.confirmed.store(confirmed, Release);
-        self.reader.release_to(released);
         self.wake();
         true
     }

@@ -37,6 +37,8 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
         "--size 3000000",
         "--persistent --in-flight 50 --fanout 2",
         "--workers 3",
+        "--loan --size 1000000 --fanout 3",
+        "--size 17000000",
         "--exchange direct --bindings 1 --keys 5",
         "--exchange topic --fanout 2 --bindings 200",
         "--exchange fanout --fanout 3",

@@ -34,6 +34,7 @@ mod fan_out;
 mod forking;
 mod full_queues;
 mod junk;
+mod loans;
 mod newest;
 mod promises;
 mod publishing;

@@ -93,10 +93,11 @@ impl Publisher {
     }
 
     fn lend_or_copy(&mut self, envelope: Envelope<'_>, loan: &mut Loan, blocking: bool) -> Result<()> {
-        if loan.len() >= MIN_LENT_BYTES {
+        let is_own = |publisher: &Publisher| Arc::ptr_eq(&publisher.session, &loan.pool.session);
+        if loan.len() >= MIN_LENT_BYTES && is_own(self) {
             let claim = self.reserve(kind::LOAN, envelope, Place::BYTES, blocking)?;
-            // Otherwise it is another connection's, or that of a daemon that has gone.
-            if Arc::ptr_eq(&claim.publisher.session, &loan.pool.session) {
+            // It may have reconnected.
+            if is_own(claim.publisher) {
                 commit(claim, loan);
                 return Ok(());
             }
