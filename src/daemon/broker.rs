@@ -176,7 +176,7 @@ impl Broker {
 
     fn apply(&mut self, changes: Vec<Change>) -> u64 {
         let changes = Arc::new(changes);
-        let (mut added, mut removed, mut late) = (HashSet::default(), Vec::new(), Vec::new());
+        let (mut added, mut removed, mut late) = (HashSet::default(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for change in changes.iter() {
             match change {
                 Change::AddQueue { id, .. } => {
@@ -185,8 +185,10 @@ impl Broker {
                 }
                 Change::SetQueueRules { id, .. } => self.note_use(*id),
                 Change::RemoveQueue { id, .. } => removed.push(*id),
-                Change::Bind(edge) if self.retained_for(edge).is_some_and(|(from, _)| !added.contains(&from)) => {
-                    late.push(edge);
+                Change::Bind(edge) => {
+                    if let Some(queues) = self.retained_for(edge).filter(|(from, _)| !added.contains(from)) {
+                        late.entry(queues).or_default().push(&**edge);
+                    }
                 }
                 _ => {}
             }
@@ -194,13 +196,16 @@ impl Broker {
         changes.chunks(SLICE).for_each(|slice| self.open_queues(slice));
         // No live message may overtake a retained one, or come twice.
         self.paused_if(!late.is_empty(), |broker| {
+            for (&(retainer, target), edges) in &late {
+                let messages = broker.retained_due(retainer, target, edges);
+                broker.fleet.on(broker.home(target), move |router| router.hand_over(target, &messages));
+            }
             for start in (0..changes.len()).step_by(SLICE) {
                 broker.fleet.on_each(|_| {
                     let changes = changes.clone();
                     move |router: &mut Router| router.apply(&changes[start..changes.len().min(start + SLICE)])
                 });
             }
-            late.iter().for_each(|edge| broker.hand_over_retained(edge));
         });
         removed.chunks(SLICE).map(|queues| self.close_queues(queues)).sum()
     }

@@ -144,7 +144,7 @@ impl Broker {
         self.publishers[router] -= 1;
         let inlet = self.fleet.on(router, move |router| router.remove_publisher(id));
         if let Some(rejected @ 1..) = inlet.map(|inlet| inlet.returns.rejected) {
-            tracing::warn!("{rejected} messages of client {client} ({:?}) were rejected", self.clients[&client].name);
+            tracing::warn!("rejected {rejected} of the messages of client {client} ({:?})", self.clients[&client].name);
         }
     }
 

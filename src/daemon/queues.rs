@@ -4,7 +4,7 @@
 //! doing so. Each job starts by draining the links, so no message is on its way to a queue whose id is given out again.
 
 use super::broker::Broker;
-use crate::queue::{Identity, Queue};
+use crate::queue::{Held, Identity, Queue};
 use crate::router::{ClientId, Router, Slot};
 use crate::routing::Sieve;
 use crate::topology::{Change, Declared, Edge, QueueId, Target, VhostId};
@@ -138,13 +138,11 @@ impl Broker {
         Some((self.topology.retainer(edge.source)?, target))
     }
 
-    /// Gives a queue that was just bound the retained messages that its binding matches. The routers are paused.
-    pub fn hand_over_retained(&self, edge: &Edge) {
-        let Some((retainer, target)) = self.retained_for(edge) else { return };
-        let mut sieve = Sieve::new(self.topology.exchange_kind(edge.source), edge);
-        let messages = self.fleet.on(self.home(retainer), move |router| router.retained(retainer, &mut sieve));
-        if !messages.is_empty() {
-            self.fleet.on(self.home(target), move |router| router.hand_over(target, &messages));
-        }
+    /// The retained messages that `edges`, from one exchange, bring to `target`. The routers are paused, and
+    /// do not have these bindings yet.
+    pub fn retained_due(&self, retainer: QueueId, target: QueueId, edges: &[&Edge]) -> Vec<Held> {
+        let source = edges[0].source;
+        let mut sieve = Sieve::new(source, self.topology.exchange_kind(source), target, edges);
+        self.fleet.on(self.home(retainer), move |router| router.retained(retainer, &mut sieve))
     }
 }

@@ -175,8 +175,8 @@ impl Lane {
     }
 
     /// The messages that were inserted, in order.
-    pub fn inserted(&self) -> impl Iterator<Item = Parcel<'_>> {
-        self.loose.values().map(|(message, _)| message.parcel())
+    pub fn inserted(&self, now_ms: u64) -> impl Iterator<Item = Parcel<'_>> {
+        self.loose.values().filter(move |&&(_, deadline)| deadline > now_ms).map(|(message, _)| message.parcel())
     }
 
     /// The oldest run, if that is in memory.

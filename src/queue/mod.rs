@@ -186,9 +186,9 @@ impl<O: Outlet> Queue<O> {
         self.lanes.iter().for_each(|lane| lane.mark_seen(services));
     }
 
-    /// The ready messages of a queue that keeps only the newest.
-    pub fn newest(&self) -> impl Iterator<Item = Parcel<'_>> {
-        self.lanes.iter().flat_map(Lane::inserted)
+    /// The ready messages of a queue that keeps only the newest, without those that have expired behind its head.
+    pub fn newest(&self, now_ms: u64) -> impl Iterator<Item = Parcel<'_>> {
+        self.lanes.iter().flat_map(move |lane| lane.inserted(now_ms))
     }
 
     /// The counts, as of now.

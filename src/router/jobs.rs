@@ -149,8 +149,9 @@ impl Router {
 
     /// Copies of the messages in a queue of retained ones that pass `sieve`.
     pub fn retained(&mut self, id: QueueId, sieve: &mut Sieve) -> Vec<Held> {
-        let copies = self.switch.queues.with(id, |queue, _, _| {
-            queue.newest().filter(|parcel| sieve.matches(parcel.metadata())).map(Held::copy).collect()
+        let copies = self.switch.queues.with(id, |queue, _, services| {
+            let alive = queue.newest(services.clock.now_ms());
+            alive.filter(|parcel| sieve.matches(parcel.metadata(), &mut self.switch.tables)).map(Held::copy).collect()
         });
         copies.unwrap_or_default()
     }

@@ -160,6 +160,13 @@ impl Tables {
         self.directory.walk(id, message, &mut self.indexes, &mut self.reached, |_| {})
     }
 
+    /// Whether one of the exchange's own bindings takes a message to `queue`.
+    pub(super) fn binds(&mut self, exchange: ExchangeId, queue: QueueId, message: &Message<'_>) -> bool {
+        self.reached.clear();
+        self.directory.exchange(exchange).matcher.collect(&mut self.indexes, message, &mut self.reached);
+        self.reached.view().queues.contains(&queue)
+    }
+
     pub(super) fn queue_named(&mut self, vhost: VhostId, name: &[u8]) -> Option<QueueId> {
         let queues = &self.directory.vhosts.get(vhost.0 as usize)?.queues;
         queues.targets(&mut self.indexes, name, &[]).queues.first().copied()

@@ -41,4 +41,5 @@ mod publishing;
 mod queue_rules;
 mod reconnecting;
 mod request_reply;
+mod retained;
 mod serving;

@@ -2,7 +2,7 @@
 
 use super::{Broker, keys, table};
 use crate::routing::Sieve;
-use crate::topology::{Edge, ExchangeId, QueueId, Target};
+use crate::topology::{Edge, QueueId, Target};
 use ringway_ipc::ExchangeType::{Direct, Fanout, Headers, Topic};
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::{Binding, Exchange, Properties};
@@ -39,17 +39,20 @@ fn a_message_that_is_only_retained_is_explained_with_its_near_misses() {
 fn a_sieve_matches_as_the_exchange_would() {
     let messages = [("a.b", table([])), ("c", table([("n", 1.into())])), ("c", table([("BCC", keys(&["a.*"]))]))];
     let messages = messages.map(|(key, headers)| (key, Properties::with_headers(headers).encode().unwrap()));
-    let (source, target) = (ExchangeId(u32::MAX), Target::Queue(QueueId(u32::MAX)));
-    let edge = Edge { source, target, key: "a.*".into(), arguments: table([("n", 1.into())]) };
     for (kind, expected) in [
         (Direct, [false, false, true]),
         (Topic, [true, false, true]),
         (Fanout, [true; 3]),
         (Headers, [false, true, false]),
     ] {
-        let mut sieve = Sieve::new(kind, &edge);
+        let mut broker = Broker::new();
+        broker.declare("x", kind, None);
+        let (source, queue) = (broker.topology.exchange_id(broker.vhost, "x").unwrap(), QueueId(u32::MAX));
+        let edge =
+            Edge { source, target: Target::Queue(queue), key: "a.*".into(), arguments: table([("n", 1.into())]) };
+        let mut sieve = Sieve::new(source, kind, queue, &[&edge]);
         let matches = |(key, properties): &(&str, Vec<u8>)| {
-            sieve.matches(Metadata { exchange: b"x", key: key.as_bytes(), properties })
+            sieve.matches(Metadata { exchange: b"x", key: key.as_bytes(), properties }, broker.tables())
         };
         assert_eq!(messages.each_ref().map(matches), expected, "{kind}");
     }
