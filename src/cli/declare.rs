@@ -187,6 +187,13 @@ pub enum Delete {
         #[arg(long)]
         if_empty: bool,
     },
+    /// Delete a policy that was imported
+    Policy {
+        name: String,
+        /// It is an operator policy
+        #[arg(long)]
+        operator: bool,
+    },
     /// Delete a virtual host and all that is in it
     Vhost { name: String },
 }
@@ -212,6 +219,11 @@ impl Delete {
                     print(&format!("deleted queue {name:?} and {}", counted(messages, "message")))?;
                 } else {
                     absent("queue", &name);
+                }
+            }
+            Delete::Policy { name, operator } => {
+                if !target.connect()?.delete_policy(&name, operator)? {
+                    absent(if operator { "operator policy" } else { "policy" }, &name);
                 }
             }
             Delete::Vhost { name } => {

@@ -54,7 +54,7 @@ enum Command {
     Bind(declare::BindingArgs),
     /// Remove the binding that has exactly this key and these arguments
     Unbind(declare::BindingArgs),
-    /// Delete an exchange, a queue or a virtual host
+    /// Delete an exchange, a queue, a policy or a virtual host
     #[command(subcommand)]
     Delete(declare::Delete),
     /// Drop the messages that wait in a queue

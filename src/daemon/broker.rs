@@ -108,6 +108,9 @@ impl Broker {
             Request::Import { json, vhost, strict } => {
                 self.change(move |topology| topology.import(&json, &vhost, strict)).map(Reply::Imported)
             }
+            Request::DeletePolicy { name, operator } => self
+                .change(|topology| topology.delete_policy(vhost, &name, operator))
+                .map(|found| Reply::Count(found.into())),
             Request::Export => Ok(Reply::Text(self.topology.export())),
             Request::ListVhosts => Ok(Reply::Names(self.topology.vhost_names())),
             Request::ListExchanges => Ok(Reply::Exchanges(self.list_exchanges(vhost))),

@@ -12,7 +12,7 @@
 //! Names follow a length byte. JSON and arguments, which are an AMQP table, run to the end. In order of key, an entry
 //! comes after all that it depends on. Every later release must read this: change it only under a new format byte.
 
-use super::definitions::Records;
+use super::definitions::{RecordKey, Records};
 use super::queues::QueueNode;
 use super::{Edge, ExchangeId, QueueId, Result, Target, Topology, VhostId};
 use crate::settings::Limits;
@@ -133,9 +133,9 @@ impl Topology {
         }
     }
 
-    /// Drops the records of a virtual host.
-    pub(super) fn forget_records(&mut self, vhost: &str) {
-        for identity in self.records.forget_vhost(vhost) {
+    /// Drops the records that `is_doomed` picks.
+    pub(super) fn forget_records(&mut self, is_doomed: impl Fn(&RecordKey) -> bool) {
+        for identity in self.records.forget(is_doomed) {
             self.edit(encode(&[RECORD], &[], &identity), Event::Removed, Vec::new());
         }
     }

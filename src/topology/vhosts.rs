@@ -63,7 +63,7 @@ impl Topology {
         while let Some((_, &queue)) = self.vhost(id).queues.first_key_value() {
             self.delete_queue(queue);
         }
-        self.forget_records(name);
+        self.forget_records(|key| key.is_in(name));
         self.store_vhost(id, Event::Removed);
         self.vhosts.remove(id.0 as usize);
         Ok(())

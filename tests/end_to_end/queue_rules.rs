@@ -404,3 +404,25 @@ fn an_auto_delete_queue_goes_when_its_consumer_is_killed(routers: usize) {
     publisher.wait_for_confirms().unwrap();
     assert_eq!((ringway.queues().unwrap().len(), ringway.bindings().unwrap()), (1, Vec::new()));
 }
+
+#[test]
+fn a_deleted_policy_gives_way_to_the_next_and_stays_gone_after_a_restart() {
+    let mut daemon = Daemon::start(&[]);
+    let policy = |name, length| json!({"name": name, "pattern": "", "definition": {"max-length": length}});
+    let operator = json!({"component": "operator_policy", "name": "a", "value": policy("a", 2)});
+    let file =
+        json!({"queues": [{"name": "q"}], "policies": [policy("a", 4), policy("b", 6)], "parameters": [operator]});
+    let ringway = daemon.connect();
+    ringway.import(file.to_string(), "/", false).unwrap();
+    for (arguments, kept) in [(&["a", "--operator"][..], 4), (&["a"], 6)] {
+        assert_eq!(daemon.run(&[&["delete", "policy"], arguments].concat()).stderr, "");
+        publish(&ringway, ("", "q"), 0..10);
+        assert_eq!(ringway.purge("q").unwrap(), kept);
+    }
+    daemon.run(&["delete", "policy", "b", "--operator"]).warns(&["no operator policy \"b\""]);
+
+    daemon.process.kill();
+    let daemon = Daemon::launch(&daemon.place, &mut daemon.place.serve(&[]));
+    let status = daemon.connect().queue("q").unwrap();
+    assert_eq!((status.policy.as_deref(), status.operator_policy), (Some("b"), None));
+}

@@ -212,6 +212,11 @@ impl Connection {
         call!(self, Request::Import { json, vhost: vhost.into(), strict } => Imported)
     }
 
+    /// Deletes a policy, or an `operator` policy, that was imported. Returns whether there was one.
+    pub fn delete_policy(&self, name: &str, operator: bool) -> Result<bool> {
+        call!(self, Request::DeletePolicy { name: name.into(), operator } => Count).map(|removed| removed > 0)
+    }
+
     /// The definitions of every virtual host, as RabbitMQ's JSON.
     pub fn export(&self) -> Result<String> {
         call!(self, Request::Export => Text)

@@ -35,6 +35,10 @@ pub enum Request {
         vhost: String,
         strict: bool,
     },
+    DeletePolicy {
+        name: String,
+        operator: bool,
+    },
     Export,
     ListVhosts,
     ListExchanges,

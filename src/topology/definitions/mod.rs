@@ -10,7 +10,7 @@ mod tests;
 mod users;
 mod warnings;
 
-pub(super) use records::Records;
+pub(super) use records::{Key as RecordKey, Records};
 
 use super::{Result, Topology};
 use ringway_ipc::{ImportReport, Refusal};

@@ -4,7 +4,7 @@ use super::file::{self, Object};
 use super::import::{Import, VHOST_LIMITS};
 use super::records::{Key, Section};
 use crate::topology::policies::{Policy, PolicyText, Tier};
-use crate::topology::{Result, VhostId};
+use crate::topology::{Result, Topology, VhostId};
 use ringway_ipc::Refusal;
 use serde_json::Value as Json;
 
@@ -32,6 +32,26 @@ pub fn policy_in(section: Section, record: &Object) -> Result<Option<Policy>> {
 
 fn object<'a>(entry: &'a Object, field: &str) -> Result<&'a Object> {
     entry.get(field).and_then(Json::as_object).ok_or_else(|| Refusal::Invalid(format!("{field:?} must be an object")))
+}
+
+impl Topology {
+    /// Deletes a policy or an `operator` policy, and matches what it covered afresh. Returns whether there was one.
+    pub fn delete_policy(&mut self, vhost: VhostId, name: &str, operator: bool) -> Result<bool> {
+        let place = Some(&*self.vhost(vhost).name);
+        let (tier, key) = match operator {
+            false => (Tier::Ordinary, Key::new(Section::Policies, place, &[name])),
+            true => (Tier::Operator, Key::new(Section::Parameters, place, &[OPERATOR_POLICY, name])),
+        };
+        if self.records.get(&key).is_none() {
+            return Ok(false);
+        }
+        let mut draft = self.clone();
+        draft.vhost_mut(vhost).policies[tier as usize].remove(name);
+        draft.apply_policies(vhost)?;
+        draft.forget_records(|candidate| *candidate == key);
+        *self = draft;
+        Ok(true)
+    }
 }
 
 impl Import<'_> {

@@ -59,6 +59,10 @@ impl Key {
     pub fn new(section: Section, vhost: Option<&str>, names: &[&str]) -> Key {
         Key { section, vhost: vhost.map(String::from), names: names.iter().map(|&name| name.into()).collect() }
     }
+
+    pub fn is_in(&self, vhost: &str) -> bool {
+        self.vhost.as_deref() == Some(vhost)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -89,8 +93,8 @@ impl Records {
     }
 
     /// Returns the keys of the records that it drops, as JSON.
-    pub fn forget_vhost(&mut self, name: &str) -> Vec<Vec<u8>> {
-        self.0.extract_if(.., |key, _| key.vhost.as_deref() == Some(name)).map(|(key, _)| to_json(&key)).collect()
+    pub fn forget(&mut self, is_doomed: impl Fn(&Key) -> bool) -> Vec<Vec<u8>> {
+        self.0.extract_if(.., |key, _| is_doomed(key)).map(|(key, _)| to_json(&key)).collect()
     }
 
     /// Each record that is new or different since `earlier`, after its key, as JSON.
