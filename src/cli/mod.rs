@@ -7,6 +7,8 @@ mod definitions;
 mod demo;
 mod explain;
 mod get;
+#[cfg(target_env = "gnu")]
+mod heap;
 mod json_line;
 mod laggards;
 mod list;

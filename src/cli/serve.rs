@@ -112,6 +112,8 @@ impl Serve {
         let logger = tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).log_internal_errors(false);
         logger.with_target(false).with_max_level(self.log_level).init();
         raise_open_file_limit();
+        #[cfg(target_env = "gnu")]
+        super::heap::fix_thresholds();
         let settings = self.settings(target);
         let definitions = match &self.definitions {
             Some(path) => Some((path, definitions::read(path, settings.limits.max_request_bytes)?)),
@@ -129,6 +131,8 @@ impl Serve {
             }
             // Clients are served whether or not anyone reads this.
             let _ = print(&format!("ready on {:?}, {}", target.socket(), describe_routers(&daemon.router_cores())));
+            #[cfg(target_env = "gnu")]
+            tokio::spawn(super::heap::trim_when_calm(daemon.backlog_meter()));
             Ok(daemon.serve(shutdown).await?)
         })
     }

@@ -81,6 +81,12 @@ impl Daemon {
         self.broker.fleet.cores()
     }
 
+    /// Tells, on any thread, how many bytes of messages wait in memory.
+    pub fn backlog_meter(&self) -> impl Fn() -> usize + Send + Sync + use<> {
+        let budget = self.broker.fleet.budget.clone();
+        move || budget.taken_bytes()
+    }
+
     /// Answers clients until `shutdown` completes, or fails if the disk does. It needs a tokio runtime
     /// with I/O and timers, and blocks that thread while routers carry out a request.
     pub async fn serve(mut self, shutdown: impl Future<Output = ()>) -> io::Result<()> {

@@ -31,6 +31,12 @@ impl Budget {
         Arc::new(Budget { used_bytes: CachePadded::default(), store, limits: *limits, loans: Pools::default() })
     }
 
+    /// What backlogs and loans take, and what waits to be written.
+    #[inline(always)]
+    pub fn taken_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed) + self.store.pending_bytes()
+    }
+
     /// Checks that copying `bytes` to each of `queues` is safe.
     ///
     /// Holding publishers back cannot stop one large message for a thousand queues, nor a stream of
@@ -38,7 +44,7 @@ impl Budget {
     /// queues that are not full are taken, and the others are sent back.
     #[inline(always)]
     pub fn admit(&self, bytes: usize, queues: usize, any_is_full: impl FnOnce() -> bool) -> Result<(), Limit> {
-        let needed = self.used_bytes.load(Relaxed) + self.store.pending_bytes() + bytes * queues;
+        let needed = self.taken_bytes() + bytes * queues;
         let ceiling = self.limits.max_memory_bytes;
         if needed <= ceiling || queues == 0 || bytes <= ALWAYS_ALLOWED_BYTES && !any_is_full() {
             return Ok(());
