@@ -16,6 +16,7 @@ pub struct Tally {
     pub deliveries: u64,
     pub flagged: u64,
     pub repeats: u64,
+    pub loaned: u64,
     /// The different messages that came out of each queue.
     pub messages: [u64; QUEUES.len()],
     /// How far the clients had come when they were killed.
@@ -56,6 +57,7 @@ impl Audit {
         let progress = self.publishers.entry(client).or_default();
         match (event, plan.role) {
             (Event::Reached(point), _) => _ = self.points.insert(client, point),
+            (Event::ReadLoan, _) => self.tally.loaned += 1,
             (Event::Committing(sequence), _) => progress.committing = sequence,
             (Event::Committed(sequence), _) => progress.committed = sequence,
             (Event::Confirmed(sequence), _) => progress.confirmed = sequence,

@@ -10,12 +10,13 @@ pub struct MessageId {
     pub sequence: u32,
 }
 
-/// Mostly small. A few overrun a ring's lap, and fewer go past the store's journal.
+/// Mostly small. A few overrun a ring's lap, fewer go past the store's journal, and the odd one fits no ring.
 pub fn random_len(random: &mut Rng) -> usize {
-    let most = match random.u32(..1000) {
-        0 => 3 << 20,
-        1..10 => 200 << 10,
-        10..200 => 4096,
+    let most = match random.u32(..5000) {
+        0 => return (16 << 20) + random.usize(..1 << 20),
+        1..6 => 3 << 20,
+        6..50 => 200 << 10,
+        50..1000 => 4096,
         _ => 200,
     };
     random.usize(MIN_BYTES..most)

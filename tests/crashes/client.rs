@@ -130,7 +130,8 @@ impl Client {
     }
 
     fn publish_some(&mut self, publisher: &mut Publisher, to: Envelope<'_>) -> Result<()> {
-        let (len, mut sequence) = (body::random_len(&mut self.random), publisher.published() as u32);
+        let (mut sequence, lends) = (publisher.published() as u32, self.random.u8(..25) == 0);
+        let len = if lends { self.random.usize(20 << 10..150 << 10) } else { body::random_len(&mut self.random) };
         let (way, count) = (self.random.u8(..4), self.random.usize(1..20));
         let mut write = |body: &mut [u8]| {
             sequence += 1;
@@ -146,12 +147,17 @@ impl Client {
             Ok(())
         };
         match way {
+            _ if lends => {
+                let mut loan = publisher.loan(len)?;
+                write(&mut loan);
+                publisher.publish_loan(to, loan).map_err(|unpublished| unpublished.error)
+            }
             0 if len < 4096 => publisher.publish_many(to, len, count, write),
             1 if len < 4096 => {
                 let mut batch = publisher.batch();
                 (0..count).try_for_each(|_| claim(&mut batch))
             }
-            2 => {
+            _ if way == 2 || len > 4 << 20 => {
                 let mut body = vec![0; len];
                 write(&mut body);
                 publisher.publish(to, body)
@@ -161,11 +167,19 @@ impl Client {
     }
 
     fn receive(&mut self, message: Message<'_>) -> MessageId {
-        let Some(id) = body::identify(message.body()) else {
+        // SAFETY: No publisher here writes to a loan that it has published.
+        #[allow(unsafe_code)]
+        let body = if self.random.bool() { unsafe { message.body_in_place() } } else { message.body() };
+        let Some(id) = body::identify(body) else {
             self.journal.note([Event::Torn]);
-            panic!("a message of {} bytes is torn", message.body().len());
+            panic!("a message of {} bytes is torn", body.len());
         };
         self.journal.note([if message.redelivered() { Event::Redelivered(id) } else { Event::Received(id) }]);
+        if message.is_loaned() {
+            // Its publisher gets a chance to use the buffer again, were it given back too soon.
+            std::thread::yield_now();
+            self.journal.note([if body::identify(body) == Some(id) { Event::ReadLoan } else { Event::Torn }]);
+        }
         self.mid_message();
         id
     }

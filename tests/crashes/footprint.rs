@@ -5,7 +5,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 /// Buffers that are kept for the next message, and what the allocator holds back.
-const HEAP_SLACK_KIB: usize = 128 << 10;
+const HEAP_SLACK_KIB: usize = 24 << 10;
 /// Each thread's allocator maps an arena, in two parts, when it is first needed.
 const PRIVATE_MAPPINGS_PER_THREAD: usize = 4;
 /// A router's pool and its links to other routers stay mapped, and keep the pages that they have touched.

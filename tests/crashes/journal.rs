@@ -19,6 +19,7 @@ pub enum Event {
     InDoubt(u32),
     Received(MessageId),
     Redelivered(MessageId),
+    ReadLoan,
     Torn,
     /// The consumer is about to acknowledge or reject it.
     Settling(MessageId),

@@ -5,6 +5,8 @@ use crate::common::eventually;
 use crate::doom::Doom;
 use crate::footprint::Footprint;
 use crate::rig::{Rig, roles};
+use rustix::process::Signal;
+use std::time::Duration;
 
 /// After so many, the queues are drained, and the daemon must be as it began.
 const KILLS_PER_ROUND: u64 = 100;
@@ -30,7 +32,13 @@ fn nothing_is_lost_or_left_behind(routers: usize) {
     while kills < crate::kills() {
         let goal = crate::kills().min(kills + KILLS_PER_ROUND);
         roles().into_iter().for_each(|role| start_doomed(&mut rig, role));
-        while kills < goal || rig.audit.tally.repeats == 0 {
+        while kills < goal || rig.audit.tally.repeats == 0 || rig.audit.tally.loaned == 0 {
+            if rig.random.u8(..4) == 0 {
+                // The daemon then finds a death together with frames and verdicts that it has not read.
+                rig.daemon.process.signal(Signal::STOP);
+                std::thread::sleep(Duration::from_millis(20));
+                rig.daemon.process.signal(Signal::CONT);
+            }
             let before = kills;
             rig.wait_until("a client dies", |rig| {
                 kills += replace_the_dead(rig);

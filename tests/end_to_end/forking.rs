@@ -138,6 +138,38 @@ fn a_childs_verdicts_and_requests_change_nothing_for_its_parent() {
 }
 
 #[test]
+fn a_child_can_neither_change_nor_publish_its_parents_loans() {
+    const LEN: usize = 1 << 20;
+    let (daemon, mut parent) = in_own_process("a_child_can_neither_change_nor_publish_its_parents_loans", || {
+        let ringway = Connection::open().unwrap();
+        ringway.declare_queue("q").unwrap();
+        let (mut publisher, mut consumer) = (ringway.publisher().unwrap(), ringway.consume("q").unwrap());
+        let [mut sent, mut kept] = [(); 2].map(|()| publisher.loan(LEN).unwrap());
+        sent.fill(1);
+        kept.fill(2);
+        publisher.publish_loan(("", "q"), sent).unwrap();
+        let delivery = receive(&mut consumer);
+        assert!(delivery.message().is_loaned());
+
+        let Some(child) = fork() else {
+            finish_child(|| {
+                assert!(delivery.body() == [0; LEN]);
+                kept.fill(3);
+                assert_forked(publisher.publish_loan(("", "q"), kept).map_err(|unpublished| unpublished.error));
+                assert_forked(publisher.loan(LEN).map(drop));
+                drop((publisher, consumer, ringway));
+            })
+        };
+        expect_success(child);
+        assert!(delivery.body() == [1; LEN]);
+        publisher.publish_loan(("", "q"), kept).unwrap();
+        assert!(receive(&mut consumer).body() == [2; LEN]);
+    });
+    parent.finish().success();
+    assert_eq!(counts(&daemon.connect(), "q").routed, 2);
+}
+
+#[test]
 fn a_child_does_not_go_on_with_a_run_of_fanned_out_messages() {
     let (daemon, mut parent) = in_own_process("a_child_does_not_go_on_with_a_run_of_fanned_out_messages", || {
         let ringway = Connection::open().unwrap();
