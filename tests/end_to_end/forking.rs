@@ -152,8 +152,9 @@ fn a_child_can_neither_change_nor_publish_its_parents_loans() {
         assert!(delivery.message().is_loaned());
 
         let Some(child) = fork() else {
+            let blank = delivery.body() == [0; LEN];
             finish_child(|| {
-                assert!(delivery.body() == [0; LEN]);
+                assert!(blank);
                 kept.fill(3);
                 assert_forked(publisher.publish_loan(("", "q"), kept).map_err(|unpublished| unpublished.error));
                 assert_forked(publisher.loan(LEN).map(drop));

@@ -3,11 +3,14 @@
 use crate::common::{Daemon, PATIENCE, counts, drain, eventually, receive};
 use ringway_ipc::control::{self, Hello, Mode, Reply, Request};
 use ringway_ipc::shm::frame::{Header, flag, kind};
+use ringway_ipc::shm::loans::Place;
 use ringway_ipc::{Connection, Envelope, Queue};
 use rkyv::util::AlignedVec;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+
+const SLOT_BYTES: u32 = 64 << 10;
 
 pub fn write_message(socket: &mut UnixStream, message: &[u8]) {
     socket.write_all(&[&(message.len() as u32).to_le_bytes(), message].concat()).unwrap();
@@ -39,10 +42,22 @@ impl RawClient {
     }
 
     fn call(&mut self, request: &Request) -> Vec<OwnedFd> {
+        self.exchange(request).1
+    }
+
+    fn exchange(&mut self, request: &Request) -> (Reply, Vec<OwnedFd>) {
         write_message(&mut self.socket, &control::encode(request).unwrap());
         let (reply, descriptors) = read_message(&mut self.socket);
-        assert!(!matches!(control::decode(&reply).unwrap(), Reply::Refused(_)));
-        descriptors
+        let reply = control::decode(&reply).unwrap();
+        assert!(!matches!(reply, Reply::Refused(_)), "{reply:?}");
+        (reply, descriptors)
+    }
+
+    /// The id of a pool with two slots, and its regions.
+    fn open_pool(&mut self) -> (u64, Vec<OwnedFd>) {
+        let (reply, regions) = self.exchange(&Request::OpenPool { slot_bytes: SLOT_BYTES.into(), slots: 2 });
+        let Reply::Pool(id) = reply else { panic!("{reply:?}") };
+        (id, regions)
     }
 
     fn write(&self, region: &OwnedFd, bytes: &[u8]) {
@@ -130,6 +145,40 @@ fn a_false_position_forges_no_message_and_an_impossible_one_loses_none() {
     publish(5000);
     client.expect_to_be_dropped();
     assert_eq!(drain(&connection, "q", |message| message.body() == body), [true; 5003]);
+}
+
+#[test]
+fn a_publisher_of_impossible_loans_is_dropped_alone_and_its_sound_one_stays_readable() {
+    let daemon = Daemon::start(&[]);
+    let mut consumer = daemon.with_queues(&["q"]).consume("q").unwrap();
+    let mut other = RawClient::connect(&daemon);
+    let (foreign, _) = other.open_pool();
+    let frame = |place: Place| {
+        let header = Header::new(kind::LOAN, 0, 0, 3, Place::BYTES);
+        [&header.to_bytes()[..], &[0, 1, b'q'], &[0; 13], &place.to_bytes()].concat()
+    };
+    let spoilers: [&dyn Fn(Place) -> Place; 6] = [
+        &|same| same,
+        &|place| Place { slot: 2, ..place },
+        &|place| Place { slot: u32::MAX, ..place },
+        &|place| Place { slot: 1, len: SLOT_BYTES + 1, ..place },
+        &|place| Place { pool: foreign, ..place },
+        &|place| Place { pool: u64::MAX, ..place },
+    ];
+    for spoil in spoilers {
+        let mut client = RawClient::connect(&daemon);
+        let (rings, (pool, regions)) = (client.call(&Request::OpenPublisher), client.open_pool());
+        client.scribble(&regions[0], || u64::from_ne_bytes([7; 8]));
+        client.scribble(&regions[1], || u64::MAX);
+        let sound = Place { pool, slot: 0, len: SLOT_BYTES };
+        client.write(&rings[0], &[frame(sound), frame(spoil(sound))].concat());
+        client.expect_to_be_dropped();
+        // A reader of a region that had shrunk would get SIGBUS.
+        assert!(rustix::fs::ftruncate(&regions[0], 0).is_err());
+        assert!(receive(&mut consumer).body() == [7; SLOT_BYTES as usize]);
+        assert!(consumer.try_recv().unwrap().is_none());
+    }
+    other.call(&Request::ListQueues(None));
 }
 
 /// Publishes messages that are numbered from 0.
