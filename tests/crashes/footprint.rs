@@ -5,7 +5,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 /// Buffers that are kept for the next message, and what the allocator holds back.
-const HEAP_SLACK_KIB: usize = 24 << 10;
+const HEAP_KIB_PER_THREAD: usize = 8 << 10;
 /// Each thread's allocator maps an arena, in two parts, when it is first needed.
 const PRIVATE_MAPPINGS_PER_THREAD: usize = 4;
 /// A router's pool and its links to other routers stay mapped, and keep the pages that they have touched.
@@ -49,7 +49,7 @@ impl Footprint {
                 && now.threads == self.threads
                 && now.shared_mappings == self.shared_mappings
                 && now.private_mappings <= self.private_mappings + PRIVATE_MAPPINGS_PER_THREAD * self.threads
-                && now.heap_kib <= self.heap_kib + HEAP_SLACK_KIB
+                && now.heap_kib <= self.heap_kib + HEAP_KIB_PER_THREAD * self.threads
                 && now.shared_kib <= KIB_PER_SHARED_MAPPING * self.shared_mappings
             {
                 return now;
