@@ -122,6 +122,7 @@ impl<O: Outlet> Queue<O> {
     /// Follows a change of policy. Messages keep the deadlines that they have.
     pub fn set_rules(&mut self, rules: Arc<QueueRules>) {
         self.enter_passed();
+        note!(Ruled(self.books.identity.id, rules.clone()));
         self.books.rules = rules;
         self.consumers.ruled = self.is_limited()
             || self.books.rules.message_ttl_ms.is_some()

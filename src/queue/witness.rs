@@ -2,13 +2,14 @@
 
 use super::{Held, Stamp};
 use crate::routing::Death;
-use crate::topology::QueueId;
+use crate::topology::{QueueId, QueueRules};
 use ringway_ipc::shm::verdicts::Verdict;
 use std::cell::RefCell;
+use std::sync::Arc;
 
 /// A number that comes first is a consumer's id.
 pub enum Event {
-    /// Messages come to a queue.
+    /// Messages come to a queue. The copy holds no loan.
     Offered(QueueId, Held),
     /// Likewise for one that the event before this has given to a consumer.
     Passed(QueueId, Held),
@@ -25,6 +26,8 @@ pub enum Event {
     /// A queue that keeps only the newest has read back a message.
     Restored(QueueId, Stamp),
     Purged(QueueId),
+    /// A queue follows these rules from now on.
+    Ruled(QueueId, Arc<QueueRules>),
 }
 
 thread_local! {

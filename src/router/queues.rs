@@ -256,7 +256,7 @@ impl Queues {
                 resident.touched = true;
                 self.touched.push(id);
             }
-            note!(Offered(id, crate::queue::Held::copy(parcel)));
+            note!(Offered(id, crate::queue::Held::copy(Parcel::new(parcel.run, parcel.route))));
             let passed = resident.queue.pass(parcel, &mut self.context);
             if passed < parcel.count() {
                 self.enqueue_by_the_rules(id, parcel, passed);

@@ -1,5 +1,6 @@
 //! What must hold after every step, whenever the daemon is at rest, and at the end.
 
+use super::lender::Lender;
 use super::model::Queue;
 use super::plan::one_in;
 use super::world::World;
@@ -8,6 +9,7 @@ use crate::store::Disk;
 use crate::topology::Overflow;
 use ringway_ipc::control::Mode;
 use ringway_ipc::{Fullness, QueueCounts};
+use std::iter::repeat;
 
 impl World {
     pub fn check(&mut self) {
@@ -19,6 +21,11 @@ impl World {
             counts.full.inspect(|full| commons.reach(full.as_str()));
         }
         self.check_receipts();
+        for (queue, &letter) in self.model.queues.values().flat_map(|queue| repeat(queue).zip(&queue.blocked)) {
+            assert!(!self.model.commons.fates[letter as usize].is_confirmed, "{} did not block {letter}", queue.name());
+        }
+        self.senders.values_mut().flat_map(|sender| &mut sender.lender).for_each(Lender::collect);
+        self.broker().fleet.budget.loans.sweep();
         for (id, subscriber) in &self.subscribers {
             assert!(!subscriber.ring.oversleeps(), "consumer {id} was not woken for a message");
         }
@@ -53,6 +60,7 @@ impl World {
         assert!(!self.machine.has_overslept(), "a router sleeps, and has work");
         self.check();
         self.model.commons.transit.rest();
+        self.model.queues.values_mut().for_each(|queue| queue.has_new_rules = false);
         if self.model.commons.has_store_failed {
             return;
         }
@@ -71,7 +79,7 @@ impl World {
     fn check_at_rest(&self, queue: &Queue, counts: QueueCounts) {
         let (name, overflow, is_over_limit) = (queue.name(), queue.rules.overflow, queue.is_over_limit(None));
         assert!(!(is_over_limit && overflow == Overflow::DropHead), "{name} stays over its limit");
-        assert_eq!(counts.full == Some(Fullness::Limit), is_over_limit && overflow == Overflow::Block, "{name} blocks");
+        assert_eq!(counts.full == Some(Fullness::Limit), queue.blocks(), "{name} blocks");
         assert!(queue.overdue(self.model.commons.now_ms).is_none(), "{name} keeps a message that has expired");
         for (&id, holder) in &queue.holders {
             let is_waiting = queue.is_active(id) && holder.has_credit() && self.subscribers[&id].ring.is_idle();
@@ -103,6 +111,7 @@ impl World {
         for (id, sender) in &self.senders {
             assert_eq!(sender.receipts.confirmed, sender.sent.len() as u64, "the confirms of publisher {id}");
             assert_eq!(sender.came_back, sender.due_back, "the returns of publisher {id}");
+            assert!(sender.lender.iter().all(Lender::has_all_slots), "publisher {id} has lost a slot");
         }
         assert_eq!(self.broker().fleet.budget.used_bytes(), 0, "the memory of empty queues");
         assert_eq!(self.broker().storage.status.pending_bytes(), 0, "the memory of an idle store");

@@ -1,7 +1,8 @@
 //! A client's end of a delivery ring. Unlike the library's, it never waits and never looks at the real clock.
 
-use crate::queue::{Parcel, RouteName};
-use ringway_ipc::shm::frame::{Metadata, PooledRun, Run, align, kind};
+use crate::queue::{Budget, Parcel, RouteName};
+use ringway_ipc::shm::frame::{Metadata, PooledRun, Run, align, flag, kind};
+use ringway_ipc::shm::loans::Place;
 use ringway_ipc::shm::memory::{Region, SignalsPage};
 use ringway_ipc::shm::ring::Reader;
 use ringway_ipc::shm::signals::{Signals, SleepFlag};
@@ -26,17 +27,19 @@ pub struct Consumer {
     verdicts: Option<Verdicts>,
     doorbell: OwnedFd,
     released: u64,
+    /// Where the daemon's pools of loans are.
+    budget: Arc<Budget>,
 }
 
 impl Consumer {
     /// Takes the last descriptors of a reply.
-    pub fn open(mut descriptors: impl Iterator<Item = OwnedFd>, doorbell: OwnedFd) -> Consumer {
+    pub fn open(mut descriptors: impl Iterator<Item = OwnedFd>, doorbell: OwnedFd, budget: Arc<Budget>) -> Consumer {
         let frames = Region::open_read_only(descriptors.next().unwrap()).unwrap();
         let reader = Reader::new(frames, SignalsPage::open(descriptors.next().unwrap()).unwrap());
         let pool = descriptors.next().map(|pool| Region::open_read_only(pool).unwrap());
         let verdicts = descriptors.next().map(|verdicts| Verdicts::open(verdicts).unwrap());
         let (pooled, routes) = Default::default();
-        Consumer { released: reader.position(), reader, pool, pooled, routes, verdicts, doorbell }
+        Consumer { released: reader.position(), reader, pool, pooled, routes, verdicts, doorbell, budget }
     }
 
     pub fn signals(&self) -> &Signals {
@@ -59,6 +62,7 @@ impl Consumer {
 
     /// Shows `read` the next message and whether it is superseded. Falls asleep if there is none.
     pub fn receive<T>(&mut self, read: impl FnOnce(Parcel<'_>, bool) -> T) -> Option<T> {
+        let mut loan = None;
         let (header, content) = loop {
             if let (Some(pool), run @ PooledRun { count: 1.., .. }) = (&self.pool, self.pooled) {
                 self.pooled.skip(1);
@@ -74,6 +78,10 @@ impl Consumer {
                 kind::POOLED => self.pooled = frame.pooled_run(self.pool.as_ref().unwrap().size()).unwrap(),
                 kind::WRAP => self.reader.wrap(),
                 kind::MISSED => self.reader.advance(header.stride()),
+                kind::LOAN => {
+                    loan = Place::read(frame.body());
+                    self.reader.advance(header.stride());
+                }
                 kind::ROUTE => {
                     let mut names = Vec::new();
                     frame.metadata().append_to(&mut names);
@@ -87,10 +95,22 @@ impl Consumer {
         };
         let mut metadata = Vec::new();
         content.slice(0, header.metadata_len()).append_to(&mut metadata);
-        let run = Run::one(header, &metadata, content.slice(align(metadata.len()), header.body_len()));
+        assert_eq!(loan.is_some(), header.flags() & flag::LOANED != 0);
+        let loan = loan.map(|place| (place, self.map(place)));
+        let body = match &loan {
+            Some((place, (pool, slot_bytes))) => pool.span(place.slot as usize * slot_bytes, place.len as usize),
+            None => content.slice(align(metadata.len()), header.body_len()),
+        };
+        let run = Run::single(kind::MESSAGE, header.route(), header.flags(), &metadata, body);
         let outcome = read(Parcel::new(run, self.routes.get(&header.route())), header.kind() == kind::SUPERSEDED);
         self.reader.advance(header.stride());
         Some(outcome)
+    }
+
+    /// The pool of a loan, and the size of its slots.
+    fn map(&self, place: Place) -> (Region, usize) {
+        let pool = self.budget.loans.get(place.pool).expect("a loan has outlived its pool");
+        (Region::open_read_only(pool.descriptor.try_clone().unwrap()).unwrap(), pool.slot_bytes)
     }
 
     /// Gives back all that it has read.

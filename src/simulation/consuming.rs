@@ -53,7 +53,8 @@ impl World {
         let request = Request::OpenConsumer { queue: QUEUES[queue].into(), options, mode };
         let (reply, descriptors) = self.try_call(client, request).unwrap();
         let Reply::Consumer { id, router, .. } = reply else { panic!("{reply:?}") };
-        let ring = Consumer::open(descriptors.into_iter(), doorbells.remove(router as usize));
+        let budget = self.broker().fleet.budget.clone();
+        let ring = Consumer::open(descriptors.into_iter(), doorbells.remove(router as usize), budget);
         self.subscribers.insert(id, Subscriber { client, queue, ring, mode, open: BTreeSet::new() });
         self.model.queues.get_mut(&queue).unwrap().holders.insert(id, Holder::new(terms));
     }

@@ -1,11 +1,13 @@
 //! The steps that change the topology, or purge.
 
 use super::model::{Binding, Due, Queue, Source};
-use super::plan::{EXCHANGES, KEYS, QUEUES, pick, queue_named};
+use super::plan::{EXCHANGES, KEYS, QUEUES, any_policy, pick, queue_named};
 use super::world::World;
+use crate::topology::DEFAULT_VHOST;
 use ringway_ipc::control::{Reply, Request};
 use ringway_ipc::shm::signals::notice;
 use ringway_ipc::{DeleteIf, Refusal};
+use serde_json::json;
 
 impl World {
     pub fn any_queue(&mut self) -> Option<usize> {
@@ -31,11 +33,15 @@ impl World {
         }
     }
 
-    /// Tells the model the ids that the daemon has given its queues.
+    /// Tells the model the ids that the daemon has given its queues, and what policies make of their rules.
     pub fn identify_queues(&mut self) {
         for (identity, _) in self.machine.tallies() {
             let queue = self.model.queues.get_mut(&queue_named(&identity.name)).unwrap();
             (queue.id, queue.store_id) = (Some(identity.id), identity.store_id);
+            let topology = &self.broker.as_ref().unwrap().topology;
+            if topology.queue_policies(identity.id).0.is_some() {
+                queue.rules = (**topology.queue_rules(identity.id)).clone();
+            }
         }
     }
 
@@ -64,6 +70,16 @@ impl World {
             self.model.commons.transit.bindings.remove(&binding);
             self.model.commons.transit.bindings.extend(binds.then_some((binding, Due::Yes)));
         }
+    }
+
+    /// Replaces the policy of one queue, while messages come and go.
+    pub fn set_policy(&mut self) {
+        let Some(queue) = self.any_queue().filter(|_| self.plan.has_policies) else { return };
+        let (name, definition) = (QUEUES[queue], any_policy(&mut self.random));
+        let policy = json!({ "name": name, "pattern": name, "apply-to": "queues", "definition": definition });
+        let json = json!({ "policies": [policy] }).to_string();
+        self.change(&[], Request::Import { json, vhost: DEFAULT_VHOST.into(), strict: false });
+        self.model.queues[&queue].has_new_rules.then(|| self.model.commons.reach("new rules"));
     }
 
     pub fn purge(&mut self) {

@@ -9,6 +9,7 @@ mod checks;
 mod consumer;
 mod consuming;
 mod declaring;
+mod lender;
 mod letter;
 mod machine;
 mod model;
@@ -37,6 +38,8 @@ const MUST_REACH: &[&str] = &[
     "got",
     "kill",
     "limit",
+    "loan",
+    "new rules",
     "overflowed",
     "power cut",
     "publisher held back",
@@ -49,6 +52,7 @@ const MUST_REACH: &[&str] = &[
     "requeued unseen",
     "returned",
     "skipped",
+    "start on a full disk",
     "stop",
     "store failed",
 ];

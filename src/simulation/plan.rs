@@ -4,6 +4,7 @@ use crate::settings::{Cores, Limits, Settings};
 use crate::topology::{DeadLettering, Overflow, QueueRules};
 use fastrand::Rng;
 use ringway_ipc::Queue;
+use serde_json::{Map, Value, json};
 use std::time::Duration;
 
 /// Keys are single words, so both exchanges route by equality.
@@ -30,6 +31,19 @@ pub fn queue_named(name: &str) -> usize {
     QUEUES.iter().position(|&known| known == name).expect("an unknown queue")
 }
 
+/// The definition of a policy.
+pub fn any_policy(random: &mut Rng) -> Map<String, Value> {
+    let mut terms = [
+        ("max-length", json!(pick(random, &[0, 3, 50]))),
+        ("max-length-bytes", json!(pick(random, &[500, 50_000]))),
+        ("overflow", json!(pick(random, &Overflow::NAMES))),
+        ("message-ttl", json!(pick(random, &[0, 50]))),
+        ("dead-letter-exchange", json!(pick(random, &EXCHANGES))),
+    ];
+    random.shuffle(&mut terms);
+    terms.into_iter().take(random.usize(1..=3)).map(|(key, value)| (key.into(), value)).collect()
+}
+
 pub struct Plan {
     pub random: Rng,
     pub settings: Settings,
@@ -37,6 +51,8 @@ pub struct Plan {
     pub has_tiny_files: bool,
     /// Whether messages have properties. Without them, plain queues stay on their fast path.
     pub has_properties: bool,
+    pub has_policies: bool,
+    pub has_loans: bool,
     pub persistent_percent: u8,
 }
 
@@ -65,6 +81,8 @@ impl Plan {
             queues: (0..random.usize(1..=QUEUES.len())).map(|_| QueuePlan::new(random)).collect(),
             has_tiny_files: !one_in(random, 5),
             has_properties: !one_in(random, 3),
+            has_policies: one_in(random, 3),
+            has_loans: one_in(random, 3),
             persistent_percent: pick(random, &[0, 50, 50, 100]),
             random: random.fork(),
         }

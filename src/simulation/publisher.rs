@@ -1,13 +1,17 @@
 //! A client's end of an ingress ring. Unlike the library's, it never waits.
 
 use super::consumer::{Consumer, wake};
+use super::lender::Lender;
 use super::letter::Letter;
+use crate::queue::Budget;
 use ringway_ipc::shm::frame::{Header, Metadata, Run, align, flag, kind};
+use ringway_ipc::shm::loans::Place;
 use ringway_ipc::shm::memory::{Access, Region, SignalsPage};
 use ringway_ipc::shm::ring::Writer;
 use ringway_ipc::{Returned, control};
 use rkyv::util::AlignedVec;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Publisher {
@@ -24,14 +28,20 @@ pub struct Receipts {
     pub held_back: bool,
 }
 
+/// Maps a region that the client writes, and its signals.
+pub fn map_writable(descriptors: &mut impl Iterator<Item = OwnedFd>) -> (Region, SignalsPage) {
+    // SAFETY: The daemon only reads it, and runs on this thread.
+    #[allow(unsafe_code)]
+    let region = unsafe { Region::open(descriptors.next().unwrap(), Access::ReadWrite) }.unwrap();
+    (region, SignalsPage::open(descriptors.next().unwrap()).unwrap())
+}
+
 impl Publisher {
-    pub fn open(descriptors: Vec<OwnedFd>, doorbell: OwnedFd, lap_bytes: usize) -> Publisher {
+    pub fn open(descriptors: Vec<OwnedFd>, doorbell: OwnedFd, lap_bytes: usize, budget: Arc<Budget>) -> Publisher {
         let mut descriptors = descriptors.into_iter();
-        // SAFETY: The router only reads this ring, and runs on this thread.
-        #[allow(unsafe_code)]
-        let frames = unsafe { Region::open(descriptors.next().unwrap(), Access::ReadWrite) }.unwrap();
-        let writer = Writer::new(frames, SignalsPage::open(descriptors.next().unwrap()).unwrap(), lap_bytes);
-        Publisher { writer, returns: Consumer::open(descriptors, doorbell.try_clone().unwrap()), doorbell }
+        let (frames, signals) = map_writable(&mut descriptors);
+        let returns = Consumer::open(descriptors, doorbell.try_clone().unwrap(), budget);
+        Publisher { writer: Writer::new(frames, signals, lap_bytes), returns, doorbell }
     }
 
     pub fn receipts(&self) -> Receipts {
@@ -50,12 +60,12 @@ impl Publisher {
     }
 
     /// Appends one frame, on the prepared `route` unless that is 0. Several letters are packed, and
-    /// differ only in their ids. Returns false if there is no room.
-    pub fn append(&mut self, letters: &[Letter], route: u32, is_mandatory: bool) -> bool {
+    /// differ only in their ids. A single one is loaned if `lender` has a slot. Returns false if there is no room.
+    pub fn append(&mut self, letters: &[Letter], route: u32, is_mandatory: bool, lender: Option<&mut Lender>) -> bool {
         let first = &letters[0];
         let flags = (flag::PERSISTENT * u8::from(first.persistent)) | (flag::MANDATORY * u8::from(is_mandatory));
         let (exchange, key, properties) = (first.exchange.as_bytes(), first.key.as_bytes(), first.properties());
-        let (kind, metadata, body) = match (letters, route) {
+        let (kind, metadata, mut body) = match (letters, route) {
             ([_], 0) => (kind::MESSAGE, Metadata { exchange, key, properties: &properties }.to_vec(), first.body()),
             ([_], _) => (kind::MESSAGE, properties, first.body()),
             _ => {
@@ -64,9 +74,13 @@ impl Publisher {
                 (kind::PACKED, (first.len as u32).to_ne_bytes().into(), bodies.collect())
             }
         };
-        let header = Header::new(kind, route, flags, metadata.len(), body.len());
+        let mut header = Header::new(kind, route, flags, metadata.len(), body.len());
         let has_room = self.writer.make_room(header.stride(), self.writer.released().unwrap());
         if has_room {
+            let place = lender.filter(|_| kind == kind::MESSAGE).and_then(|lender| lender.lend(&body));
+            if let Some(place) = place {
+                (header, body) = (header.recast(kind::LOAN, Place::BYTES), place.to_bytes().into());
+            }
             self.writer.append_run(&Run::one(header, &metadata, body.as_slice().into()));
         }
         has_room

@@ -1,5 +1,6 @@
 //! The steps of publishers, and the checks of what they are told.
 
+use super::lender::{Lender, SLOT_BYTES, SLOTS};
 use super::letter::{Letter, MIN_BODY_BYTES};
 use super::model::Commons;
 use super::plan::{EXCHANGES, KEYS, MAX_BODY_BYTES, one_in, pick};
@@ -17,6 +18,7 @@ const MAX_PUBLISHERS: usize = 3;
 pub struct Sender {
     pub client: ClientId,
     pub ring: Publisher,
+    pub lender: Option<Lender>,
     /// Its one prepared route: exchange, key and id.
     route: Option<(&'static str, &'static str, u32)>,
     /// The id of each letter that it has published, and whether that was mandatory.
@@ -75,9 +77,18 @@ impl World {
         let (reply, descriptors) = self.try_call(client, Request::OpenPublisher).unwrap();
         let Reply::Publisher { id, router, lap_bytes } = reply else { panic!("{reply:?}") };
         let lap_bytes = pick(&mut self.random, &[64 << 10, lap_bytes as usize]);
-        let ring = Publisher::open(descriptors, doorbells.remove(router as usize), lap_bytes);
+        let budget = self.broker().fleet.budget.clone();
+        let ring = Publisher::open(descriptors, doorbells.remove(router as usize), lap_bytes, budget);
+        let lender = self.plan.has_loans.then(|| self.open_pool(client));
         let (route, sent, receipts, due_back, came_back) = Default::default();
-        self.senders.insert(id, Sender { client, ring, route, sent, receipts, due_back, came_back });
+        self.senders.insert(id, Sender { client, ring, lender, route, sent, receipts, due_back, came_back });
+    }
+
+    fn open_pool(&mut self, client: ClientId) -> Lender {
+        let request = Request::OpenPool { slot_bytes: SLOT_BYTES as u64, slots: SLOTS };
+        let (reply, descriptors) = self.try_call(client, request).unwrap();
+        let Reply::Pool(id) = reply else { panic!("{reply:?}") };
+        Lender::open(id, descriptors)
     }
 
     fn any_letter(&mut self) -> Letter {
@@ -120,12 +131,14 @@ impl World {
         let most = pick(&mut self.random, &[1, 1, 1, 4, 4, 20, 20, 90]);
         let (count, is_mandatory) = (self.random.u32(1..=most), one_in(&mut self.random, 4));
         let is_packed = route != 0 && letter.properties().is_empty() && self.random.bool();
-        self.note(format!("publisher {id}: {count} like {letter:?}, route {route}, packed {is_packed}"));
+        let is_loaned = self.plan.has_loans && !is_packed && self.random.bool();
+        is_loaned.then(|| self.model.commons.reach("loan"));
+        self.note(format!("publisher {id}: {count} {letter:?}, route {route}, packed {is_packed}, loaned {is_loaned}"));
 
         let letters = Vec::from_iter((letter.id..letter.id + count).map(|id| Letter { id, ..letter.clone() }));
         let sender = self.senders.get_mut(&id).unwrap();
         for frame in letters.chunks(if is_packed { (MAX_PACKED_BYTES / align(letter.len)).max(1) } else { 1 }) {
-            if !sender.ring.append(frame, route, is_mandatory) {
+            if !sender.ring.append(frame, route, is_mandatory, sender.lender.as_mut().filter(|_| is_loaned)) {
                 break;
             }
             sender.sent.extend(frame.iter().map(|letter| (letter.id, is_mandatory)));
@@ -145,7 +158,7 @@ impl World {
         let Some(id) = self.any_sender() else { return };
         self.note(format!("publisher {id} is killed"));
         let (letter, mut sender) = (self.any_letter(), self.senders.remove(&id).unwrap());
-        sender.ring.append(&[letter], 0, false);
+        sender.ring.append(&[letter], 0, false, sender.lender.as_mut());
         self.broker().disconnect(sender.client);
         self.model.commons.reach("publisher killed");
     }

@@ -6,7 +6,7 @@ use super::survey::Survey;
 use super::world::World;
 use crate::daemon::Broker;
 use crate::queue::witness::EVENTS;
-use crate::store::{Fault, SimulatedDisk, StoreError};
+use crate::store::{Disk, Fault, SimulatedDisk, StoreError};
 use std::collections::BTreeSet;
 
 impl World {
@@ -56,7 +56,8 @@ impl World {
         self.model.commons.transit.bindings = bindings.into_iter().map(|binding| (binding, Due::Yes)).collect();
         self.note(format!("it starts with the queues {:?} and {} messages", survey.queues, survey.letters.len()));
         survey.letters.keys().for_each(|_| self.model.commons.reach("recovered"));
-        self.is_disk_troubled = false;
+        self.is_disk_troubled = self.machine.disk.free_bytes().unwrap() < 1 << 20;
+        self.is_disk_troubled.then(|| self.model.commons.reach("start on a full disk"));
         self.start();
     }
 
@@ -76,7 +77,6 @@ impl World {
         }
         self.senders.clear();
         self.subscribers.clear();
-        disk.set_capacity(u64::MAX);
         // What a clean stop has promised outlasts a power cut as well.
         let loses_power = ending == Ending::PowerCut || ending == Ending::Stop && self.random.bool();
         if loses_power {

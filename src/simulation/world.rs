@@ -28,7 +28,7 @@ const STEPS_SHOWN: usize = 40;
 type Step = fn(&mut World);
 
 /// Each with its usual weight.
-const STEPS: [(u32, Step); 18] = [
+const STEPS: [(u32, Step); 19] = [
     (300, World::turn),
     (200, World::publish),
     (150, World::receive),
@@ -43,6 +43,7 @@ const STEPS: [(u32, Step); 18] = [
     (6, World::close_publisher),
     (12, World::bind_or_unbind),
     (12, World::declare_queue),
+    (10, World::set_policy),
     (3, World::purge),
     (2, World::delete_queue),
     (8, World::trouble_disk),

@@ -27,6 +27,8 @@ pub struct Durability {
     buried: BTreeSet<Place>,
     /// Those that a consumer has been given.
     pub dealt: BTreeSet<Place>,
+    /// Those that have a dead letter. They stay until it is safe.
+    pub dead: BTreeSet<Place>,
     /// What the last purge took.
     pub purged: Vec<Place>,
 }
@@ -83,7 +85,7 @@ impl Model {
                 let item = before.stored.get(place).unwrap_or_else(|| panic!("{letter:?} appeared at {place:?}"));
                 assert_eq!(*letter, *item.letter, "the message at {place:?}");
                 let may_return = match ending {
-                    Ending::Stop if queue.rules.dead_letter.is_none() => present.contains_key(place),
+                    Ending::Stop if item.homes.is_some() && !before.dead.contains(place) => present.contains_key(place),
                     Ending::Stop | Ending::Kill => !before.buried.contains(place),
                     Ending::PowerCut => true,
                 };

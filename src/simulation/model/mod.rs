@@ -99,7 +99,9 @@ impl Model {
         let has_id = |queue: &Queue, id: QueueId| queue.id == Some(id);
         let concerns = |queue: &&mut Queue| match event {
             Event::Offered(id, _) | Event::Passed(id, _) | Event::Refused(id, _) => has_id(queue, id),
-            Event::Discarded(id, ..) | Event::Restored(id, _) | Event::Purged(id) => has_id(queue, id),
+            Event::Discarded(id, ..) | Event::Ruled(id, _) | Event::Restored(id, _) | Event::Purged(id) => {
+                has_id(queue, id)
+            }
             Event::Given(id, _) | Event::Released(id, _) | Event::Judged(id, _) | Event::Closed(id) => {
                 queue.holders.contains_key(&id)
             }
@@ -120,6 +122,8 @@ impl Model {
             }
             Event::Restored(_, stamp) => queue.restore(stamp.into(), commons),
             Event::Purged(_) => queue.purge(commons),
+            Event::Ruled(_, rules) => queue.set_rules(&rules),
         }
+        queue.unblock();
     }
 }

@@ -23,6 +23,7 @@ impl From<Stamp> for Position {
     }
 }
 
+#[derive(Default)]
 pub struct Queue {
     index: usize,
     pub id: Option<QueueId>,
@@ -43,25 +44,29 @@ pub struct Queue {
     pub skipped: u64,
     /// Set whenever a message leaves, and no other is ready.
     pub ran_empty: bool,
+    /// The letters that must not be confirmed, as the queue has been over a limit that blocks since they came.
+    pub blocked: Vec<u32>,
+    /// Whether messages that were routed under its earlier rules may still come. It takes those regardless.
+    pub has_new_rules: bool,
 }
 
 impl Queue {
     pub fn new(index: usize, store_id: u64, QueuePlan { durable, rules }: QueuePlan) -> Queue {
-        let (id, offered, ready, unrestored, next_sequences, holders, counts, skipped, ran_empty) = Default::default();
-        Queue {
-            index,
-            id,
-            store_id,
-            durable,
-            rules,
-            offered,
-            ready,
-            unrestored,
-            next_sequences,
-            holders,
-            counts,
-            skipped,
-            ran_empty,
+        Queue { index, store_id, durable, rules, ..Queue::default() }
+    }
+
+    pub fn set_rules(&mut self, rules: &QueueRules) {
+        self.has_new_rules |= self.rules != *rules;
+        self.rules = rules.clone();
+    }
+
+    pub fn blocks(&self) -> bool {
+        self.rules.overflow == Overflow::Block && self.is_over_limit(None)
+    }
+
+    pub fn unblock(&mut self) {
+        if !self.blocked.is_empty() && !self.blocks() {
+            self.blocked.clear();
         }
     }
 
@@ -145,8 +150,11 @@ impl Queue {
         let refuses = matches!(self.rules.overflow, Overflow::RejectPublish | Overflow::RejectPublishDlx);
         while self.offered.len() > refused {
             let (position, item) = self.take(commons);
-            assert!(!(refuses && self.is_over_limit(Some(&item))), "{} had no room for {item:?}", self.name());
+            let must_refuse = refuses && !self.has_new_rules && self.is_over_limit(Some(&item));
+            assert!(!must_refuse, "{} had no room for {item:?}", self.name());
+            let awaited = (item.letter.deaths.is_empty() && !self.has_new_rules).then_some(item.letter.id);
             self.ready.insert(position, item);
+            self.blocked.extend(awaited.filter(|_| self.blocks()));
             self.keep_newest(commons);
         }
         while let Some(item) = self.offered.pop_front() {
@@ -257,6 +265,7 @@ impl Queue {
     fn dead_letter(&self, Item { letter, homes, .. }: Item, death: Death, commons: &mut Commons) {
         if let Some(to) = &self.rules.dead_letter {
             commons.reach(if letter.deaths.is_empty() { "dead letter" } else { "dead letter of a dead letter" });
+            commons.durability.dead.extend(homes.iter().flatten());
             commons.transit.send(Source::DeadLetters(self.index), letter.dead(self.index, death, to), homes);
         }
     }
