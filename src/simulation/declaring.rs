@@ -1,7 +1,7 @@
 //! The steps that change the topology, or purge.
 
-use super::model::{Binding, Due, Queue, Source};
-use super::plan::{EXCHANGES, KEYS, QUEUES, any_policy, pick, queue_named};
+use super::model::{Binding, Due, Ending, Queue, Source};
+use super::plan::{EXCHANGES, KEYS, QUEUES, any_policy, one_in, pick, queue_named};
 use super::world::World;
 use crate::topology::DEFAULT_VHOST;
 use ringway_ipc::control::{Reply, Request};
@@ -91,6 +91,10 @@ impl World {
             self.model.note_purge_synced();
         }
         self.model.commons.reach("purged");
+        if count > 0 && one_in(&mut self.random, 3) {
+            self.check();
+            self.restart_after(Ending::PowerCut);
+        }
     }
 
     pub fn delete_queue(&mut self) {

@@ -84,6 +84,12 @@ impl Machine {
         }
     }
 
+    /// Gives all but one router enough turns to empty a publisher's ring.
+    pub fn run_without(&self, stalled: usize) {
+        let others = (0..=self.seats.borrow().len()).filter(|&actor| actor != stalled);
+        others.cycle().take(120).for_each(|actor| _ = self.turn(actor, false));
+    }
+
     /// Gives everybody a turn. Returns whether all are asleep, and had no work.
     pub fn is_at_rest_after_a_round(&self) -> bool {
         let mut actors = Vec::from_iter(0..=self.seats.borrow().len());

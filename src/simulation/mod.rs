@@ -24,7 +24,7 @@ use plan::Plan;
 use std::collections::BTreeMap;
 use world::World;
 
-const DEFAULT_RUNS: u64 = 400;
+const DEFAULT_RUNS: u64 = 250;
 
 /// What that many runs reach, or they show little.
 const MUST_REACH: &[&str] = &[

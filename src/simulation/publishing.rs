@@ -125,11 +125,25 @@ impl World {
         if self.random.usize(..MAX_PUBLISHERS * 4) < MAX_PUBLISHERS - self.senders.len() {
             return self.open_publisher();
         }
+        let (letter, most) = (self.any_letter(), pick(&mut self.random, &[1, 1, 1, 4, 4, 20, 20, 90]));
+        let count = self.random.u32(1..=most);
+        self.send(letter, count);
+    }
+
+    /// Publishes more than a link between routers holds, while one of them stalls.
+    pub fn flood(&mut self) {
+        let letter = Letter { len: MAX_BODY_BYTES, ..self.any_letter() };
+        self.send(letter, 100);
+        let stalled = self.random.usize(..self.plan.settings.routers);
+        self.note(format!("router {stalled} stalls"));
+        self.machine.run_without(stalled);
+    }
+
+    /// Publishes `count` like `letter`, as far as there is room.
+    fn send(&mut self, mut letter: Letter, count: u32) {
         let Some(id) = self.any_sender().filter(|id| !self.senders[id].receipts.held_back) else { return };
-        let mut letter = self.any_letter();
         let route = if self.random.bool() { self.prepare(id, &mut letter) } else { 0 };
-        let most = pick(&mut self.random, &[1, 1, 1, 4, 4, 20, 20, 90]);
-        let (count, is_mandatory) = (self.random.u32(1..=most), one_in(&mut self.random, 4));
+        let is_mandatory = one_in(&mut self.random, 4);
         let is_packed = route != 0 && letter.properties().is_empty() && self.random.bool();
         let is_loaned = self.plan.has_loans && !is_packed && self.random.bool();
         is_loaned.then(|| self.model.commons.reach("loan"));

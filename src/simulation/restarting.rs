@@ -40,6 +40,10 @@ impl World {
 
     pub fn restart(&mut self) {
         let ending = pick(&mut self.random, &[Ending::Stop, Ending::Kill, Ending::PowerCut, Ending::PowerCut]);
+        self.restart_after(ending);
+    }
+
+    pub fn restart_after(&mut self, ending: Ending) {
         self.note(format!("the daemon ends: {ending:?}"));
         let ending = self.end(ending);
         self.model.commons.reach(match ending {
@@ -58,6 +62,9 @@ impl World {
         survey.letters.keys().for_each(|_| self.model.commons.reach("recovered"));
         self.is_disk_troubled = self.machine.disk.free_bytes().unwrap() < 1 << 20;
         self.is_disk_troubled.then(|| self.model.commons.reach("start on a full disk"));
+        if self.random.bool() {
+            self.advance_clock();
+        }
         self.start();
     }
 

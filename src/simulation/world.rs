@@ -28,9 +28,10 @@ const STEPS_SHOWN: usize = 40;
 type Step = fn(&mut World);
 
 /// Each with its usual weight.
-const STEPS: [(u32, Step); 19] = [
+const STEPS: [(u32, Step); 20] = [
     (300, World::turn),
     (200, World::publish),
+    (2, World::flood),
     (150, World::receive),
     (120, World::settle),
     (30, World::take_returns),
@@ -142,7 +143,7 @@ impl World {
         }
     }
 
-    fn advance_clock(&mut self) {
+    pub fn advance_clock(&mut self) {
         let ms = pick(&mut self.random, &[1, 1, 4, 5, 50, 100, 1000]);
         self.note(format!("{ms} ms pass"));
         self.machine.now_ms.fetch_add(ms, Relaxed);
