@@ -22,7 +22,8 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 
 /// The most changes, queues or routes that a router takes between two batches of messages.
-pub const SLICE: usize = 256;
+/// A simulation has few, so its slices are short.
+pub const SLICE: usize = if cfg!(test) { 4 } else { 256 };
 
 pub struct Broker {
     pub topology: Topology,
@@ -68,7 +69,8 @@ impl Broker {
             last_id: 0,
             stopping: false,
         };
-        broker.apply(changes);
+        // A message that expired meanwhile must find the bindings of its dead-letter exchange.
+        broker.paused_if(true, |broker| broker.apply(changes));
         Ok(broker)
     }
 
