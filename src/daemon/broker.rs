@@ -200,7 +200,9 @@ impl Broker {
         }
         changes.chunks(SLICE).for_each(|slice| self.open_queues(slice));
         // No live message may overtake a retained one, or come twice.
-        self.paused_if(!late.is_empty(), |broker| {
+        // And what new rules drop must find the bindings that came with them.
+        let sets_rules = changes.iter().any(|change| matches!(change, Change::SetQueueRules { .. }));
+        self.paused_if(!late.is_empty() || sets_rules, |broker| {
             for (&(retainer, target), edges) in &late {
                 let messages = broker.retained_due(retainer, target, edges);
                 broker.fleet.on(broker.home(target), move |router| router.hand_over(target, &messages));

@@ -62,8 +62,12 @@ impl World {
         self.set_binding(queue, binds);
     }
 
+    fn any_binding(&mut self, queue: usize) -> Binding {
+        (pick(&mut self.random, &EXCHANGES), pick(&mut self.random, &KEYS), queue)
+    }
+
     fn set_binding(&mut self, queue: usize, binds: bool) {
-        let binding @ (exchange, key, _) = (pick(&mut self.random, &EXCHANGES), pick(&mut self.random, &KEYS), queue);
+        let binding @ (exchange, key, _) = self.any_binding(queue);
         if self.model.commons.transit.bindings.contains_key(&binding) != binds {
             let request = if binds { Request::Bind } else { Request::Unbind };
             self.change(&[binding], request((exchange, QUEUES[queue], key).into()));
@@ -72,13 +76,17 @@ impl World {
         }
     }
 
-    /// Replaces the policy of one queue, while messages come and go.
+    /// Replaces the policy of one queue and adds a binding, while messages come and go.
     pub fn set_policy(&mut self) {
         let Some(queue) = self.any_queue().filter(|_| self.plan.has_policies) else { return };
         let (name, definition) = (QUEUES[queue], any_policy(&mut self.random));
         let policy = json!({ "name": name, "pattern": name, "apply-to": "queues", "definition": definition });
-        let json = json!({ "policies": [policy] }).to_string();
-        self.change(&[], Request::Import { json, vhost: DEFAULT_VHOST.into(), strict: false });
+        let binding @ (exchange, key, bound) = self.any_queue().map(|bound| self.any_binding(bound)).unwrap();
+        let entry = json!({ "source": exchange, "destination": QUEUES[bound], "destination_type": "queue", "routing_key": key });
+        let json = json!({ "policies": [policy], "bindings": [entry] }).to_string();
+        self.model.commons.transit.imported = Some(binding);
+        self.change(&[binding], Request::Import { json, vhost: DEFAULT_VHOST.into(), strict: false });
+        self.model.commons.transit.complete_import();
         self.model.queues[&queue].has_new_rules.then(|| self.model.commons.reach("new rules"));
     }
 

@@ -122,7 +122,10 @@ impl Model {
             }
             Event::Restored(_, stamp) => queue.restore(stamp.into(), commons),
             Event::Purged(_) => queue.purge(commons),
-            Event::Ruled(_, rules) => queue.set_rules(&rules),
+            Event::Ruled(_, rules) => {
+                queue.set_rules(&rules);
+                commons.transit.complete_import();
+            }
         }
         queue.unblock();
     }

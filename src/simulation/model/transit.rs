@@ -50,6 +50,8 @@ struct Stream {
 pub struct Transit {
     /// A binding is `Maybe` during the call that adds or removes it.
     pub bindings: BTreeMap<Binding, Due>,
+    /// One that comes with a policy, and so holds for all that the new rules drop.
+    pub imported: Option<Binding>,
     streams: BTreeMap<Source, Stream>,
 }
 
@@ -72,6 +74,10 @@ impl Transit {
                 }
             }
         }
+    }
+
+    pub fn complete_import(&mut self) {
+        self.bindings.extend(self.imported.take().map(|binding| (binding, Due::Yes)));
     }
 
     /// Fails unless `letter` is the next that `source` has for `queue`.
