@@ -90,7 +90,9 @@ impl World {
     /// Consumes everything, and checks that nothing is left anywhere.
     pub fn drain(&mut self) {
         self.machine.disk.set_capacity(u64::MAX);
+        // No further fault strikes, and the store hears of one that struck the control thread.
         self.machine.disk.kill();
+        self.rest();
         if self.model.commons.has_store_failed || one_in(&mut self.random, 4) {
             self.restart();
             self.check();
