@@ -48,6 +48,8 @@ pub struct Lane {
     pub may_expire: bool,
     /// Messages before this one may have been delivered before the daemon started.
     seen_below: u64,
+    /// No inserted message from this one on has left by the head.
+    popped_below: u64,
     has_log: bool,
     loads: u32,
 }
@@ -66,6 +68,7 @@ impl Lane {
             body_bytes: 0,
             may_expire: false,
             seen_below: 0,
+            popped_below: 0,
             has_log: false,
             loads: 0,
         }
@@ -194,6 +197,7 @@ impl Lane {
     #[inline(always)]
     pub fn pop(&mut self, count: usize, body_len: usize) {
         if let Some((&sequence, _)) = self.loose.first_key_value() {
+            self.popped_below = self.popped_below.max(sequence + 1);
             self.remove(sequence);
             return;
         }
@@ -305,8 +309,8 @@ impl Lane {
             services.store.settle(self.log, self.first_untouched()..self.next_sequence);
             services.store.request_sync();
         }
-        let Lane { next_sequence, has_log, loads, .. } = *self;
-        std::mem::replace(self, Lane { next_sequence, has_log, loads, ..Lane::new(self.log) })
+        let Lane { next_sequence, popped_below, has_log, loads, .. } = *self;
+        std::mem::replace(self, Lane { next_sequence, popped_below, has_log, loads, ..Lane::new(self.log) })
     }
 
     pub fn delete_log(&self, services: &mut Services) {
@@ -315,10 +319,12 @@ impl Lane {
         }
     }
 
-    /// Notes for the next start which messages no consumer has seen.
-    pub fn mark_seen(&self, services: &mut Services) {
+    /// Notes for the next start which messages no consumer has seen. With `inserts_all`, new messages are
+    /// inserted too, and not only requeued ones.
+    pub fn mark_seen(&self, inserts_all: bool, services: &mut Services) {
         if self.has_log {
-            services.store.mark_seen(self.log, self.first_untouched().max(self.seen_below));
+            let first_unseen = if inserts_all { self.popped_below } else { self.first_untouched() };
+            services.store.mark_seen(self.log, first_unseen.max(self.seen_below));
         }
     }
 }

@@ -184,7 +184,7 @@ impl<O: Outlet> Queue<O> {
     /// Tells the store all that it needs for the next start.
     pub fn wind_up(&mut self, context: &mut O::Context, services: &mut Services) {
         self.collect_all(context, services);
-        self.lanes.iter().for_each(|lane| lane.mark_seen(services));
+        self.lanes.iter().for_each(|lane| lane.mark_seen(self.books.newest.is_some(), services));
     }
 
     /// The ready messages of a queue that keeps only the newest, without those that have expired behind its head.
