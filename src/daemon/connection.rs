@@ -1,11 +1,12 @@
 //! One client's socket. The connection lives exactly as long as the socket stays open.
 
 use super::broker::Broker;
-use super::clients::Answer;
+use super::clients::{Answer, out_of_resources};
 use crate::router::ClientId;
 use ringway_ipc::control::{self, Hello, Reply, Request};
 use ringway_ipc::{Error, Limit};
 use rkyv::util::AlignedVec;
+use rustix::io::Errno;
 use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::rc::Rc;
@@ -61,7 +62,16 @@ async fn converse(stream: &mut UnixStream, broker: &RefCell<Broker>, evicted: &R
     loop {
         let request = receive(stream, max_request_bytes).await?;
         let answer = broker.borrow_mut().handle(id, request);
-        send(stream, answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into())).await?;
+        let answer = answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into());
+        let closing = answer.reply.closing_request();
+        match send(stream, answer).await {
+            // Other clients have left too many descriptors unread. Nothing was sent, and this one is not at fault.
+            Err(Error::Io(error)) if Errno::from_io_error(&error) == Some(Errno::TOOMANYREFS) => {
+                drop(closing.map(|closing| broker.borrow_mut().handle(id, closing)));
+                send(stream, Reply::Refused(out_of_resources(error)).into()).await?;
+            }
+            sent => sent?,
+        }
     }
 }
 

@@ -117,12 +117,21 @@ impl Daemon {
                 () = shutdown => {}
             }
         };
-        let connections = tokio::task::LocalSet::new();
-        connections.run_until(run).await;
-        broker.borrow_mut().stopping = true;
-        drop(connections);
+        Connections { tasks: tokio::task::LocalSet::new(), broker: &broker }.tasks.run_until(run).await;
         let broker = Rc::into_inner(broker).expect("only connections share the broker");
         broker.into_inner().stop().map_err(io::Error::other)
+    }
+}
+
+/// Ends the connections as those of a daemon that stops, also if [`Daemon::serve`] is cancelled. Their clients are not dead.
+struct Connections<'a> {
+    tasks: tokio::task::LocalSet,
+    broker: &'a RefCell<Broker>,
+}
+
+impl Drop for Connections<'_> {
+    fn drop(&mut self) {
+        self.broker.borrow_mut().stopping = true;
     }
 }
 

@@ -70,9 +70,15 @@ impl Budget {
         self.limits.max_backlog_bytes - self.limits.max_backlog_bytes / 8
     }
 
+    /// Whether consumers that hold much should be given no more, whatever their prefetch. That cannot go to disk.
+    #[inline]
+    pub(super) fn is_strained(&self) -> bool {
+        self.used_bytes.load(Relaxed) > self.limits.max_memory_bytes / 2
+    }
+
     /// Counts something that takes `now` bytes, and took `before`.
     #[inline]
-    pub(super) fn charge(&self, now: usize, before: usize) {
+    pub fn charge(&self, now: usize, before: usize) {
         self.used_bytes.fetch_add(now.wrapping_sub(before), Relaxed);
     }
 
@@ -142,7 +148,8 @@ impl Gauge {
             (state::NEVER_FULL, reading.never_full),
         ];
         let before = self.state.load(Relaxed);
-        let now = bits.into_iter().fold(before & state::JAMMED, |sum, (bit, set)| sum | (bit * u8::from(set)));
+        let jammed = if before & state::JAMMED != 0 && self.jammed_by().is_some() { state::JAMMED } else { 0 };
+        let now = bits.into_iter().fold(jammed, |sum, (bit, set)| sum | (bit * u8::from(set)));
         if now != before {
             self.state.store(now, Relaxed);
         }
@@ -169,7 +176,7 @@ impl Gauge {
     /// Whether it is likely to take a loan of `len` bytes without a copy.
     pub fn would_borrow(&self, len: usize) -> bool {
         let has_backlog = self.state.load(Relaxed) & (state::SIZEABLE | state::WRITES) != 0;
-        self.quota.allows(len) && !has_backlog && self.budget.is_kept()
+        self.may_borrow(len) && !has_backlog && self.budget.is_kept()
     }
 
     /// Why they must.

@@ -96,16 +96,25 @@ impl<O: Outlet> Consumer<O> {
     fn prefetch(&self, ruled: bool, shared: bool) -> Option<u32> {
         match (self.terms.options.prefetch, self.terms.mode) {
             (None, Mode::InOrder) => (ruled || shared).then_some(SMALL_PREFETCH),
-            (None, Mode::Explicit) if self.ledger.bytes > EXPLICIT_PREFETCH_BYTES => Some(0),
+            (None, Mode::Explicit) if self.holds_much() => Some(0),
             (None, Mode::Explicit) if ruled => Some(SMALL_PREFETCH),
             (None, _) => self.terms.max_verdicts(),
             (Some(prefetch), _) => Some(prefetch.into()),
         }
     }
 
+    /// Whether the router's copies of what it has not settled take much memory.
+    #[inline(always)]
+    pub(super) fn holds_much(&self) -> bool {
+        self.ledger.bytes > EXPLICIT_PREFETCH_BYTES
+    }
+
     /// How many more messages it may be given.
     #[inline(always)]
-    pub(super) fn credit(&self, ruled: bool, shared: bool) -> usize {
+    fn credit(&self, ruled: bool, shared: bool, strained: bool) -> usize {
+        if strained && self.holds_much() {
+            return 0;
+        }
         self.prefetch(ruled, shared)
             .map_or(usize::MAX, |most| u64::from(most).saturating_sub(self.in_flight()) as usize)
     }
@@ -143,11 +152,13 @@ pub struct Consumers<O> {
     single_active: bool,
     /// Whether the queue has rules that messages in flight escape.
     pub ruled: bool,
+    /// Whether the daemon is short of memory.
+    pub strained: bool,
 }
 
 impl<O: Outlet> Consumers<O> {
     pub fn new(single_active: bool) -> Self {
-        Consumers { all: Vec::new(), line: VecDeque::new(), active: 0, single_active, ruled: false }
+        Consumers { all: Vec::new(), line: VecDeque::new(), active: 0, single_active, ruled: false, strained: false }
     }
 
     pub fn subscribed(&self) -> impl Iterator<Item = &Consumer<O>> {
@@ -216,7 +227,7 @@ impl<O: Outlet> Consumers<O> {
         }
         for index in 0..self.all.len() {
             let consumer = &self.all[index];
-            if consumer.active && !consumer.in_line && consumer.credit(self.ruled, self.active > 1) > 0 {
+            if consumer.active && !consumer.in_line && consumer.credit(self.ruled, self.active > 1, self.strained) > 0 {
                 self.join_line(index);
             }
         }
@@ -248,7 +259,7 @@ impl<O: Outlet> Consumers<O> {
         {
             let consumer = &mut self.all[index];
             let most = if consumer.terms.mode == Mode::InOrder { slice } else { slice.min(MAX_HELD_MESSAGES) };
-            let count = rest.count().min(most).min(consumer.credit(self.ruled, self.active > 1));
+            let count = rest.count().min(most).min(consumer.credit(self.ruled, self.active > 1, self.strained));
             let portion = Portion { stamp: portion.stamp.after(dealt), count, ..portion };
             let given = if count == 0 { 0 } else { consumer.give(rest, portion, missed, context) };
             dealt += given;

@@ -28,6 +28,10 @@ struct OnDisk {
     bytes: usize,
     /// The token of the load that is under way.
     loading: Option<u64>,
+    /// That of the first of them, or 0 if that is unknown.
+    deadline: u64,
+    /// Whether that load is only for those that have expired. The others stay on disk.
+    reaping: bool,
     /// Whether all of them have been asked for.
     ending: bool,
 }
@@ -144,7 +148,7 @@ impl Lane {
                 self.front.push(parcel, stamp);
                 return false;
             }
-            self.disk.from = stamp.sequence;
+            (self.disk.from, self.disk.deadline) = (stamp.sequence, stamp.deadline);
         }
         if !logged {
             self.write(parcel, stamp, false, services);
@@ -215,16 +219,32 @@ impl Lane {
     /// Asks for the next `bytes` from disk, unless as much is at the front or on its way.
     pub fn read_ahead(&mut self, bytes: usize, queue: QueueId, services: &mut Services) {
         if self.is_on_disk() && self.disk.loading.is_none() && self.front.bytes() < bytes {
-            self.load(bytes, queue, services);
+            self.load(bytes, false, queue, services);
         }
     }
 
-    fn load(&mut self, bytes: usize, queue: QueueId, services: &mut Services) {
+    /// When its head may expire, unless that is being read.
+    pub fn next_deadline(&self) -> u64 {
+        match self.head() {
+            Some((_, stamp)) => stamp.deadline,
+            None if self.is_on_disk() && self.disk.loading.is_none() => self.disk.deadline,
+            None => NEVER,
+        }
+    }
+
+    /// Asks for a head on disk that may have expired.
+    pub fn read_expired(&mut self, queue: QueueId, services: &mut Services) {
+        if self.head().is_none() && self.next_deadline() <= services.clock.now_ms() {
+            self.load(SHORT_READ_BYTES, true, queue, services);
+        }
+    }
+
+    fn load(&mut self, bytes: usize, reaping: bool, queue: QueueId, services: &mut Services) {
         self.loads = self.loads.wrapping_add(1);
         let token = u64::from(queue.0) << 32 | u64::from(self.loads);
         services.store.load(self.log, token, self.disk.from, bytes);
-        self.disk.loading = Some(token);
-        self.disk.ending |= self.disk.bytes <= bytes;
+        (self.disk.loading, self.disk.reaping) = (Some(token), reaping);
+        self.disk.ending |= !reaping && self.disk.bytes <= bytes;
     }
 
     /// The queue that asked for `loaded`.
@@ -238,12 +258,15 @@ impl Lane {
             return;
         }
         let mut route: Option<(u32, Arc<RouteName>)> = None;
+        let wanted_until = if self.disk.reaping { services.clock.now_ms() } else { NEVER };
         // What follows the messages that are on disk alone is at the back as well.
         for record in loaded.records() {
             let count = record.run.count.min(self.disk.count as usize);
-            if count == 0 {
+            if count == 0 || record.deadline > wanted_until {
+                self.disk.deadline = record.deadline;
                 break;
             }
+            self.disk.deadline = 0;
             if let Some((exchange, key)) = record.names
                 && !route.as_ref().is_some_and(|(id, name)| {
                     *id == record.run.header.route() && name.exchange == exchange && name.key == key
@@ -264,7 +287,7 @@ impl Lane {
             self.disk = OnDisk::default();
             self.front.append(std::mem::take(&mut self.back));
         } else if self.disk.ending {
-            self.load(READ_AHEAD_BYTES, Lane::reader_of(loaded), services);
+            self.load(READ_AHEAD_BYTES, false, Lane::reader_of(loaded), services);
         }
     }
 

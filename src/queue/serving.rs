@@ -1,6 +1,6 @@
 //! Messages leaving the head of a queue: for a consumer, or because a rule says so.
 
-use super::lane::{READ_AHEAD_BYTES, SHORT_READ_BYTES};
+use super::lane::{Lane, READ_AHEAD_BYTES, SHORT_READ_BYTES};
 use super::ledger::Portion;
 use super::{NEVER, Outlet, Parcel, Queue, Services, Stamp, note};
 use crate::routing::Death;
@@ -53,8 +53,7 @@ impl<O: Outlet> Queue<O> {
 
     /// When it must next be served, for a message to expire.
     pub fn next_deadline(&self) -> u64 {
-        let heads = self.lanes.iter().filter(|lane| lane.may_expire).filter_map(|lane| lane.head());
-        heads.map(|(_, stamp)| stamp.deadline).min().unwrap_or(NEVER)
+        self.lanes.iter().filter(|lane| lane.may_expire).map(Lane::next_deadline).min().unwrap_or(NEVER)
     }
 
     /// Returns whether any message left.
@@ -166,8 +165,10 @@ impl<O: Outlet> Queue<O> {
             let is_head = Some(index) == head;
             if is_head && streams && budget.has_room(0, READ_AHEAD_BYTES) {
                 lane.read_ahead(READ_AHEAD_BYTES, id, services);
-            } else if is_head && (streams || waiting) || lane.may_expire {
+            } else if is_head && (streams || waiting) {
                 lane.read_ahead(SHORT_READ_BYTES, id, services);
+            } else if lane.may_expire {
+                lane.read_expired(id, services);
             }
         }
     }
@@ -181,6 +182,10 @@ impl<O: Outlet> Queue<O> {
         let most = most.ok_or_else(|| Refusal::Invalid("only a getter can get: a consumer receives".into()))?;
         let held = getter.in_flight() as usize + 1;
         Limit::check_fixed("the number of messages that a getter has not settled", held, most as usize)?;
+        if getter.holds_much() && self.gauge().budget.is_strained() {
+            let remedy = "settle some of what the getter holds, or raise --max-memory-bytes of `ringway serve`";
+            return Err(Refusal::Resources(format!("the daemon is short of memory: {remedy}")));
+        }
         if self.ready() == 0 {
             return Ok(Got::Nothing);
         }

@@ -15,6 +15,7 @@ impl<O: Outlet> Queue<O> {
         let is_followed = |only: &super::Consumer<O>| only.ledger.needs_following() || only.outlet.has_loans();
         let matters = !self.consumers.is_one_without_limit() || is_followed(&self.consumers.all[0]);
         let worked = matters && self.collect_all(context, services);
+        self.consumers.strained = self.held_bytes > 0 && self.gauge().budget.is_strained();
         self.consumers.line_up();
         worked
     }

@@ -19,6 +19,8 @@ pub struct DeadLetters {
     /// The stored originals: the number of each one's dead letter, its log and its sequence number there.
     unsettled: VecDeque<(u64, LogId, u64)>,
     replies: Replies,
+    /// Whether the next is too large for a ring, and the system has no pool to give.
+    is_stuck: bool,
 }
 
 impl DeadLetters {
@@ -37,7 +39,7 @@ impl DeadLetters {
     pub fn finish(&mut self, switch: &mut Switch, last: u64) -> bool {
         self.route(switch, last);
         let store = switch.queues.services.store.status();
-        self.routed == last && (self.unsettled.is_empty() || store.is_stalled())
+        (self.routed == last || self.is_stuck) && (self.unsettled.is_empty() || store.is_stalled())
     }
 
     #[inline(never)]
@@ -65,7 +67,7 @@ impl DeadLetters {
         (self.routed, self.unsettled.len()) != before
     }
 
-    fn deliver(&self, dying: &Dying, switch: &mut Switch) -> bool {
+    fn deliver(&mut self, dying: &Dying, switch: &mut Switch) -> bool {
         let Dying { queue, to, death, flags, metadata, body, .. } = dying;
         let (seconds, has_died) = (switch.queues.services.clock.now_ms() / 1000, flags & flag::HAS_DIED != 0);
         let original = Metadata::parse(metadata).unwrap_or_default();
@@ -77,10 +79,12 @@ impl DeadLetters {
             flags |= flag::HIDDEN_KEYS;
         }
         let run = Run::single(kind::MESSAGE, 0, flags, &metadata, body.as_slice().into());
-        let loan = match (body.len() > MAX_INLINE_BYTES).then(|| switch.queues.context.lend_copy(run.bodies)) {
-            Some(None) => return false,
-            loan => loan.flatten(),
-        };
+        let is_large = body.len() > MAX_INLINE_BYTES;
+        let loan = is_large.then(|| switch.queues.context.lend_copy(run.bodies)).flatten();
+        self.is_stuck = is_large && loan.is_none();
+        if self.is_stuck {
+            return false;
+        }
         let parcel = Parcel { loan: loan.as_ref(), ..Parcel::new(run, None) };
         let sender = || Sender { replies: self.replies.clone(), sequence: self.routed + 1, count: 1 };
         let delivered = switch.queues.deliver_from(sender, parcel, &letter.queues);

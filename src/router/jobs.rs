@@ -103,7 +103,7 @@ impl Router {
         let index = self.inlets.iter().position(|inlet| inlet.id == id)?;
         self.hot -= usize::from(index < self.hot);
         let mut inlet = self.inlets.remove(index);
-        inlet.returns.outlet.close(0, &mut self.switch.queues.context);
+        inlet.returns.close(&mut self.switch.queues.context);
         Some(inlet)
     }
 

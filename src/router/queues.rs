@@ -191,7 +191,7 @@ impl Queues {
             && let Some(refused) = parcel.after(accepted)
         {
             let (sequence, reason) = (sequence + accepted as u64, Refusal::QueueFull(queue.to_string()));
-            replies::returned(refused.run, refused.visible_metadata(), sequence, reason)
+            replies::returned(refused, sequence, reason, &self.context.budget)
                 .for_each(|returned| replies.push(Reply::Refused(returned)));
         }
         outcome

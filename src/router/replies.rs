@@ -1,8 +1,8 @@
 //! What a queue with a length limit says back to the publisher of a message, on whichever router.
 
 use super::queues::Obstacle;
+use crate::queue::{Budget, Parcel};
 use crossbeam::queue::SegQueue;
-use ringway_ipc::shm::frame::{Metadata, Run};
 use ringway_ipc::{Refusal, Returned};
 use std::sync::Arc;
 
@@ -25,16 +25,24 @@ pub struct Sender {
     pub count: usize,
 }
 
-/// Copies of the messages of `run` to send back, of which the first has the number `sequence`.
-pub fn returned(
-    run: Run<'_>,
-    metadata: Metadata<'_>,
+/// Sending a message back takes this many copies of it at once.
+const COPIES_OF_A_RETURN: usize = 3;
+
+/// Copies of the messages to send back, of which the first has the number `sequence`. No ring limits how much a
+/// publisher has on loan, so a loan that the daemon cannot afford to copy goes back without its body.
+pub fn returned<'a>(
+    parcel: Parcel<'a>,
     sequence: u64,
     reason: Refusal,
-) -> impl Iterator<Item = Returned> {
+    budget: &Budget,
+) -> impl Iterator<Item = Returned> + use<'a> {
+    let (run, metadata) = (parcel.run, parcel.visible_metadata());
+    let has_body = parcel.loan.is_none() || budget.admit(run.bytes(), COPIES_OF_A_RETURN, || true).is_ok();
     (0..run.count).map(move |index| {
         let mut body = Vec::new();
-        run.body(index).append_to(&mut body);
+        if has_body {
+            run.body(index).append_to(&mut body);
+        }
         Returned {
             sequence: sequence + index as u64,
             reason: reason.clone(),

@@ -27,10 +27,22 @@ impl Returns {
         let body = ringway_ipc::control::encode(returned).expect("a message is far below rkyv's 2 GiB");
         let parcel = Parcel::new(Run::single(kind::MESSAGE, 0, 0, &[0, 0], body.as_slice().into()), None);
         if self.has_backlog() || self.outlet.offer(parcel, context) == 0 {
-            self.backlog.push(parcel, Stamp::default());
+            self.change_backlog(context, |backlog| backlog.push(parcel, Stamp::default()));
         }
         self.posted += 1;
         self.rejected += u64::from(!matches!(returned.reason, Refusal::Unroutable | Refusal::QueueFull(_)));
+    }
+
+    fn change_backlog(&mut self, context: &Context, change: impl FnOnce(&mut Backlog)) {
+        let before = self.backlog.bytes();
+        change(&mut self.backlog);
+        context.budget.charge(self.backlog.bytes(), before);
+    }
+
+    /// Its publisher has gone.
+    pub fn close(&mut self, context: &mut Context) {
+        self.outlet.close(0, context);
+        context.budget.charge(0, self.backlog.bytes());
     }
 
     #[inline(always)]
@@ -58,7 +70,7 @@ impl Returns {
             && self.outlet.offer(parcel, context) > 0
         {
             bytes += parcel.run.bytes();
-            self.backlog.pop(1);
+            self.change_backlog(context, |backlog| backlog.pop(1));
         }
         self.outlet.commit();
         bytes > 0

@@ -105,11 +105,8 @@ impl Switch {
                 continue;
             }
             if !matches!(header.kind(), kind::MESSAGE | kind::PACKED) {
-                match self.route_loan(inlet, header)? {
-                    true => bytes += header.stride(),
-                    false => break,
-                }
-                continue;
+                // A loan may cost as much as many batches, and the budget hears of that only at the commit.
+                return Ok(bytes + self.route_loan(inlet, header)?.unwrap_or(0));
             }
             if header.route() == 0 {
                 let remembered = self.route_remembered(inlet, BATCH_BYTES - bytes);
@@ -127,9 +124,9 @@ impl Switch {
         Ok(bytes)
     }
 
-    /// Routes the frame with `header`, which can only be a loan. False if a link has no room.
+    /// Routes the frame with `header`, which can only be a loan, and returns its bytes. `None` if a link has no room.
     #[inline(never)]
-    fn route_loan(&mut self, inlet: &mut Inlet, header: Header) -> Result<bool, Corrupt> {
+    fn route_loan(&mut self, inlet: &mut Inlet, header: Header) -> Result<Option<usize>, Corrupt> {
         if header.kind() != kind::LOAN {
             return Err(Corrupt("a frame is of a kind that only routers write"));
         }
@@ -139,8 +136,8 @@ impl Switch {
             let (_, pool) = pool.ok_or(Corrupt("a loan is from a pool that is not its connection's"))?;
             Buffer::at(place, pool, &self.queues.context.budget).map(Lease::new)
         })?;
-        let routed = self.route_run(inlet, header, Some(&loan))?.is_some();
-        inlet.waiting_loan = (!routed).then_some(loan);
+        let routed = self.route_run(inlet, header, Some(&loan))?;
+        inlet.waiting_loan = routed.is_none().then_some(loan);
         Ok(routed)
     }
 
@@ -335,7 +332,7 @@ fn divert(
     sequence: u64,
 ) -> bool {
     let mut send_back = |parcel: Parcel<'_>, reason: Refusal| {
-        replies::returned(parcel.run, parcel.visible_metadata(), sequence, reason)
+        replies::returned(parcel, sequence, reason, &queues.context.budget)
             .for_each(|returned| returns.post(&returned, &mut queues.context));
     };
     let resolution = match resolution {

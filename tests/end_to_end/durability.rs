@@ -2,6 +2,7 @@
 
 use crate::backlog::{attempt, body, expect, number, publish, publish_until_blocked};
 use crate::common::{BINARY, Daemon, PATIENCE, Place, Process, assert_mentions, counts, drain, eventually, run};
+use ringway::settings::{Cores, Settings};
 use ringway_ipc::{
     Binding, Connection, ConsumeOptions, Envelope, Error, Exchange, ExchangeType, Fullness, Properties, Publisher,
     Queue, Table,
@@ -34,6 +35,7 @@ with_a_stop_and_a_kill!(
     time_to_live_runs_while_the_daemon_is_down,
     what_was_settled_purged_or_deleted_stays_gone,
     whatever_a_consumer_may_have_seen_is_flagged,
+    the_newest_messages_are_flagged_likewise,
     a_rejected_message_is_in_its_queue_or_dead_lettered,
     a_sound_directory_gives_no_warning,
 );
@@ -208,6 +210,47 @@ fn whatever_a_consumer_may_have_seen_is_flagged(signal: Signal) {
     publish(&ringway, stored_in("q"), 5..6, 8);
     let unknown = signal == Signal::KILL;
     assert_eq!(drain(&ringway, "q", |message| message.redelivered()), [true, true, unknown, unknown, unknown, false]);
+}
+
+fn the_newest_messages_are_flagged_likewise(signal: Signal) {
+    let daemon = Daemon::start(&[]);
+    let ringway = daemon.connect();
+    ringway.declare_queue(Queue::new("q").keep_newest(3)).unwrap();
+    publish(&ringway, stored_in("q"), 0..5, 8);
+    ringway.getter("q").unwrap().get().unwrap().unwrap().requeue();
+
+    let daemon = daemon.restart(signal, &[]);
+    let ringway = daemon.connect();
+    eventually("it has read them", || counts(&ringway, "q").disk_bytes == 0);
+    let unknown = signal == Signal::KILL;
+    assert_eq!(drain(&ringway, "q", |message| message.redelivered()), [true, unknown, unknown]);
+}
+
+#[test]
+fn a_hosted_daemon_that_is_cancelled_does_not_take_its_clients_for_dead() {
+    let place = Place::new();
+    let settings = Settings {
+        socket: place.socket(),
+        data_dir: Some(place.data_dir()),
+        cores: Cores::Unpinned,
+        ..Settings::default()
+    };
+    let (hosted, socket) = (ringway::daemon::Daemon::bind(settings).unwrap(), place.socket());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let client = runtime.spawn_blocking(move || {
+        let ringway = Connection::options().socket(socket).open().unwrap();
+        ringway.declare_queue(Queue::new("q").auto_delete()).unwrap();
+        publish(&ringway, stored_in("q"), 0..1, 8);
+        ringway.consume("q").unwrap()
+    });
+    let _consumer = runtime.block_on(async {
+        tokio::select! {
+            consumer = client => consumer.unwrap(),
+            ended = hosted.serve(std::future::pending()) => panic!("{ended:?}"),
+        }
+    });
+    let daemon = Daemon::launch(&place, &mut place.serve(&[]));
+    assert_eq!(drain_numbers(&daemon.connect(), "q"), [0]);
 }
 
 fn a_rejected_message_is_in_its_queue_or_dead_lettered(signal: Signal) {

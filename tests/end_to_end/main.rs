@@ -35,6 +35,7 @@ mod forking;
 mod full_queues;
 mod junk;
 mod loans;
+mod memory;
 mod newest;
 mod promises;
 mod publishing;

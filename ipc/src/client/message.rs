@@ -224,6 +224,6 @@ pub struct Returned {
     pub routing_key: String,
     /// Its properties, for [`Properties::decode`].
     pub encoded_properties: Vec<u8>,
-    /// Its body.
+    /// Its body. That of a loan, or of over 16 MiB, is left out if the daemon's memory is at its ceiling.
     pub body: Vec<u8>,
 }

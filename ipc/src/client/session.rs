@@ -124,7 +124,7 @@ impl Session {
 
     /// Closes the ring that `reply` opened, so that no messages go to a consumer that does not exist.
     pub fn abandon(&self, reply: &Reply) {
-        closing_request(reply).inspect(|request| self.close_handle(request));
+        reply.closing_request().inspect(|request| self.close_handle(request));
     }
 
     /// The longest body that may go through a ring.
@@ -187,7 +187,7 @@ impl Session {
             let Ok(reply) = control::decode(&late.bytes) else { continue };
             if let Reply::Route(id) = reply {
                 self.dropped_routes().push(id);
-            } else if let Some(Ok(closing)) = closing_request(&reply).as_ref().map(control::encode) {
+            } else if let Some(Ok(closing)) = reply.closing_request().as_ref().map(control::encode) {
                 channel.send(socket, closing)?;
             }
         }
@@ -244,15 +244,6 @@ impl Session {
 
 pub fn unexpected(reply: &Reply) -> Error {
     Error::Protocol(format!("unexpected reply {reply:?}"))
-}
-
-fn closing_request(reply: &Reply) -> Option<Request> {
-    match *reply {
-        Reply::Publisher { id, .. } => Some(Request::ClosePublisher(id)),
-        Reply::Consumer { id, .. } => Some(Request::CloseConsumer { id, unseen_from: None }),
-        Reply::Pool(id) => Some(Request::ClosePool(id)),
-        _ => None,
-    }
 }
 
 /// Connects and compares versions. Something else may be listening on the socket, and never answer.

@@ -145,3 +145,15 @@ pub enum Reply {
         lap_bytes: u64,
     },
 }
+
+impl Reply {
+    /// The request that closes what this reply has opened.
+    pub fn closing_request(&self) -> Option<Request> {
+        match *self {
+            Reply::Publisher { id, .. } => Some(Request::ClosePublisher(id)),
+            Reply::Consumer { id, .. } => Some(Request::CloseConsumer { id, unseen_from: None }),
+            Reply::Pool(id) => Some(Request::ClosePool(id)),
+            _ => None,
+        }
+    }
+}

@@ -25,9 +25,15 @@ pub struct Quota {
 }
 
 impl Quota {
-    pub fn allows(&self, len: usize) -> bool {
+    fn allows(&self, len: usize) -> bool {
         let loans = self.loans.load(Relaxed);
         loans < MIN_LOANS || loans < QUOTA_LOANS && self.bytes.load(Relaxed) + len <= QUOTA_BYTES
+    }
+}
+
+impl Gauge {
+    pub(super) fn may_borrow(&self, len: usize) -> bool {
+        self.quota.allows(len) && !self.budget.loans.are_too_many()
     }
 }
 
@@ -46,7 +52,7 @@ impl Lease {
     /// Another lease on the same body, for the queue of `gauge`, if its quota allows.
     pub(super) fn share_with(&self, gauge: &Arc<Gauge>) -> Option<Arc<Lease>> {
         let len = self.buffer.place.len as usize;
-        gauge.quota.allows(len).then(|| {
+        gauge.may_borrow(len).then(|| {
             gauge.quota.loans.fetch_add(1, Relaxed);
             gauge.quota.bytes.fetch_add(len, Relaxed);
             Arc::new(Lease { buffer: self.buffer.clone(), borrower: Some(gauge.clone()) })

@@ -13,11 +13,13 @@ use rustix::fs::{Mode, OFlags};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
 
 const CLOSED: u64 = 1 << MAX_SLOTS;
+/// Each pool takes a descriptor and two mappings. While this many linger for their last loans, queues borrow no more.
+const MAX_CLOSED_POOLS: usize = 512;
 
 pub struct Pool {
     pub id: u64,
@@ -29,6 +31,8 @@ pub struct Pool {
     signals: Option<SignalsPage>,
     /// The slots that are lent, and [`CLOSED`]. Its users order themselves by `ORDERING(slot-state)`.
     state: AtomicU64,
+    /// The length of the body in each lent slot.
+    lens: [AtomicU32; MAX_SLOTS],
 }
 
 impl Pool {
@@ -43,6 +47,8 @@ pub struct Pools {
     /// A router takes this lock only to copy a body that is too large for a ring.
     all: Mutex<HashMap<u64, Arc<Pool>>>,
     last_id: AtomicU64,
+    /// How many of them are closed. It only steers.
+    closed: AtomicUsize,
     /// Closed pools with pages to free, and the call to [`Pools::sweep`].
     spent: SegQueue<u64>,
     pub needs_sweeping: Notify,
@@ -56,7 +62,8 @@ impl Pools {
 
     fn add(&self, region: Region, descriptor: OwnedFd, slot_bytes: usize, signals: Option<SignalsPage>) -> Arc<Pool> {
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
-        let pool = Arc::new(Pool { id, slot_bytes, region, descriptor, signals, state: AtomicU64::new(0) });
+        let (state, lens) = (AtomicU64::new(0), std::array::from_fn(|_| AtomicU32::new(0)));
+        let pool = Arc::new(Pool { id, slot_bytes, region, descriptor, signals, state, lens });
         self.all().insert(id, pool.clone());
         pool
     }
@@ -76,10 +83,15 @@ impl Pools {
         self.all().get(&id).cloned()
     }
 
+    pub fn are_too_many(&self) -> bool {
+        self.closed.load(Relaxed) >= MAX_CLOSED_POOLS
+    }
+
     /// Nobody writes the pool any more, and no router lends from it.
     pub fn close(&self, pool: &Pool) {
         // ORDERING(slot-state): either `Buffer::drop` sees this, or the sweep sees that slot free.
         pool.state.fetch_or(CLOSED, AcqRel);
+        self.closed.fetch_add(1, Relaxed);
         self.ask_for_sweep(pool);
     }
 
@@ -96,13 +108,16 @@ impl Pools {
             let state = pool.state.load(Acquire);
             // Consumers keep their mapping of a client's pool for long after. The daemon's own go with their message.
             let slots = if pool.signals.is_some() { pool.region.size() / pool.slot_bytes } else { 0 };
-            for slot in (0..slots).filter(|slot| state & 1 << slot == 0) {
-                if let Err(error) = pool.region.discard(slot * pool.slot_bytes..(slot + 1) * pool.slot_bytes) {
+            for slot in 0..slots {
+                let len = if state & 1 << slot == 0 { 0 } else { pool.lens[slot].load(Relaxed) as usize };
+                let (start, kept) = (slot * pool.slot_bytes, len.next_multiple_of(rustix::param::page_size()));
+                if let Err(error) = pool.region.discard(start + kept..start + pool.slot_bytes) {
                     tracing::warn!("cannot free the memory of a loan: {error}");
                 }
             }
             if state == CLOSED {
                 self.all().remove(&id);
+                self.closed.fetch_sub(1, Relaxed);
             }
         }
     }
@@ -129,6 +144,8 @@ impl Buffer {
         if pool.state.fetch_or(1 << place.slot, AcqRel) & 1 << place.slot != 0 {
             return Err(Corrupt("it published a loan twice"));
         }
+        // The sweep reads this only once the pool is closed, which waits for a job on every router.
+        pool.lens[place.slot as usize].store(place.len, Relaxed);
         budget.charge(place.len as usize, 0);
         Ok(Buffer { pool: pool.clone(), place, budget: budget.clone() })
     }
@@ -139,8 +156,9 @@ impl Buffer {
         region.prefault(body.size());
         region.write(0, body);
         let pool = budget.loans.add(region, descriptor, body.size(), None);
-        pool.state.store(CLOSED, Relaxed);
-        Buffer::at(Place { pool: pool.id, slot: 0, len: body.size() as u32 }, &pool, budget).map_err(io::Error::other)
+        let buffer = Buffer::at(Place { pool: pool.id, slot: 0, len: body.size() as u32 }, &pool, budget);
+        budget.loans.close(&pool);
+        buffer.map_err(io::Error::other)
     }
 
     pub fn body(&self) -> Span<'_> {
