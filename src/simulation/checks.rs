@@ -107,8 +107,9 @@ impl World {
         }
         while self.drain_rings() {}
 
-        for queue in self.model.queues.values() {
-            assert!(queue.ready.is_empty(), "{} is stuck", queue.name());
+        for (index, counts) in self.tallies() {
+            let queue = &self.model.queues[&index];
+            assert!(queue.ready.is_empty() && counts.full.is_none(), "{} is stuck: {counts:?}", queue.name());
         }
         for (id, sender) in &self.senders {
             assert_eq!(sender.receipts.confirmed, sender.sent.len() as u64, "the confirms of publisher {id}");
