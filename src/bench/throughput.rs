@@ -83,9 +83,25 @@ struct Loaned(ringway_ipc::Route);
 impl Source for Loaned {
     fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
         let mut loan = publisher.loan(size)?;
-        payload::fill(&mut loan, (publisher.published() + 1) | flag);
+        fill_loan(&mut loan, (publisher.published() + 1) | flag);
         Ok(publisher.publish_loan(&self.0, loan)?)
     }
+}
+
+/// Writing is nearly all of this benchmark. The peers are built for the machine that they run on, and
+/// this gives [`payload::fill`] the same instructions as theirs.
+fn fill_loan(body: &mut [u8], word: u64) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn fill_widely(body: &mut [u8], word: u64) {
+            payload::fill(body, word);
+        }
+        #[allow(unsafe_code)]
+        // SAFETY: The processor has AVX2.
+        return unsafe { fill_widely(body, word) };
+    }
+    payload::fill(body, word);
 }
 
 struct Persistent {

@@ -9,7 +9,7 @@
 #![allow(unsafe_code)]
 
 use super::borrowed::Borrowed;
-use super::message::{Legend, Message};
+use super::message::{Message, RouteNames};
 use super::session::Session;
 use super::tags::{OpenTags, Tag};
 use crate::error::{Error, Result};
@@ -69,7 +69,9 @@ struct Missed {
 
 pub struct Inbox {
     reader: Reader,
-    legend: Legend,
+    routes: RouteNames,
+    /// The body of the one message between a pair of `LOAN` frames.
+    loan: Option<Borrowed>,
     /// Set at a loan that can never be read, because the daemon has gone. The ring ends there.
     severed: bool,
     /// The router's pool, what is left of the run that is being read there, and whether the last message came from it.
@@ -99,7 +101,8 @@ impl Inbox {
         frames.prefault(prefault_bytes);
         Ok(Inbox {
             reader: Reader::new(frames, signals),
-            legend: Legend::default(),
+            routes: RouteNames::default(),
+            loan: None,
             severed: false,
             pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
             verdicts: descriptors.next().map(Verdicts::open).transpose()?,
@@ -251,14 +254,14 @@ impl Inbox {
             kind::ROUTE => {
                 let mut names = Vec::new();
                 self.reader.frame(header).metadata().append_to(&mut names);
-                self.legend.routes.insert(header.route(), names.into());
+                self.routes.insert(header.route(), names.into());
                 self.reader.advance(header.stride());
             }
             kind::LOAN => {
                 let place = Place::read(self.reader.frame(header).body());
                 let loan = place.map(|place| Borrowed::at(place, &self.session)).transpose();
                 self.severed = matches!(loan, Err(Error::Disconnected));
-                self.legend.loan = loan?;
+                self.loan = loan?;
                 self.reader.advance(header.stride());
             }
             kind::SUPERSEDED => self.skip(header),
@@ -317,37 +320,49 @@ impl Inbox {
         };
         let missed = self.missed_before(self.position().wrapping_sub(header.stride() as u64));
         // SAFETY: The message is committed and not released: see the top of this file.
-        Message::new(header, unsafe { content.assume_stable() }, &self.legend).after_missing(missed)
+        Message::new(header, unsafe { content.assume_stable() }, &self.routes)
+            .after_missing(missed)
+            .on_loan(self.loan.as_ref())
     }
 
     /// Hands out the message that was just peeked at, as `first`, and some that follow it, `max` at
     /// most and 1 at least, and moves past them. Returns their number.
     #[inline(always)]
     pub fn read_some(&mut self, first: Header, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
-        let mut missed = self.missed_before(self.position());
+        // A loan or a gap is only ever the first's, so the loops need not look for one.
+        if self.missed_before(self.position()) > 0 || self.loan.is_some() {
+            self.advance(1, first.stride());
+            handle(self.message(first));
+            return 1;
+        }
+        if self.pooled.count > 0 {
+            return self.read_pooled(max, handle);
+        }
         let mut progress = Progress { inbox: self, count: 0, bytes: 0 };
         let Progress { inbox, count, bytes } = &mut progress;
-        if let (Some(pool), run @ PooledRun { count: 1.., header, .. }) = (&inbox.pool, inbox.pooled) {
-            let wanted = run.count.min(max);
-            // SAFETY: The run is committed and not released: see the top of this file.
-            let contents = unsafe { pool.span(run.at, run.extent(wanted)).assume_stable() };
-            while *count < wanted {
-                let content = &contents[*count * run.step..][..run.extent(1)];
-                (*count, *bytes) = (*count + 1, *bytes + header.stride());
-                handle(Message::new(header, content, &inbox.legend).after_missing(std::mem::take(&mut missed)));
-            }
-            return wanted;
-        }
         // A second look at the first might find it superseded.
         let mut next = Some(inbox.reader.frame(first));
         while let Some(frame) = next {
             (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
             // SAFETY: The frame is committed and not released: see the top of this file.
-            let content = unsafe { frame.content().assume_stable() };
-            handle(Message::new(frame.header, content, &inbox.legend).after_missing(std::mem::take(&mut missed)));
+            handle(Message::new(frame.header, unsafe { frame.content().assume_stable() }, &inbox.routes));
             next = if *count < max { inbox.reader.message_ahead(*bytes) } else { None };
         }
         *count
+    }
+
+    #[inline(always)]
+    fn read_pooled(&mut self, max: usize, handle: &mut impl FnMut(Message<'_>)) -> usize {
+        let run @ PooledRun { header, .. } = self.pooled;
+        let (wanted, mut progress) = (run.count.min(max), PooledProgress { inbox: self, count: 0 });
+        let PooledProgress { inbox, count } = &mut progress;
+        let pool = inbox.pool.as_ref().expect("a run in the pool was checked against it");
+        for content in pool.span(run.at, run.extent(wanted)).strided(run.extent(1), run.step, wanted) {
+            *count += 1;
+            // SAFETY: The run is committed and not released: see the top of this file.
+            handle(Message::new(header, unsafe { content.assume_stable() }, &inbox.routes));
+        }
+        wanted
     }
 }
 
@@ -362,5 +377,18 @@ impl Drop for Progress<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.inbox.advance(self.count, self.bytes);
+    }
+}
+
+/// Likewise in the pool, where all have one size.
+struct PooledProgress<'a> {
+    inbox: &'a mut Inbox,
+    count: usize,
+}
+
+impl Drop for PooledProgress<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.inbox.advance(self.count, self.count * self.inbox.pooled.header.stride());
     }
 }

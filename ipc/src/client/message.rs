@@ -13,22 +13,12 @@ use rkyv::util::AlignedVec;
 use rkyv::validation::{Validator, archive::ArchiveValidator, shared::SharedValidator};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::num::NonZeroUsize;
-use std::sync::LazyLock;
 
 /// Validation recurses, so without a limit a publisher could overflow its consumer's stack.
 const MAX_ARCHIVE_DEPTH: usize = 256;
 
-/// What earlier frames in a ring have said about its messages.
-#[derive(Default)]
-pub(super) struct Legend {
-    /// The encoded exchange and key of each route id.
-    pub routes: HashMap<u32, Box<[u8]>>,
-    /// The body of the latest message, if that is a loan.
-    pub loan: Option<Borrowed>,
-}
-
-/// That of a message which has all its parts in itself.
-static NO_LEGEND: LazyLock<Legend> = LazyLock::new(Legend::default);
+/// The encoded exchange and key of each route id that a ring has defined.
+pub(super) type RouteNames = HashMap<u32, Box<[u8]>>;
 
 /// A message that is still in its consumer's ring. Nothing is copied or decoded until asked for.
 #[derive(Clone, Copy)]
@@ -36,17 +26,19 @@ pub struct Message<'a> {
     header: Header,
     metadata: &'a [u8],
     body: &'a [u8],
-    legend: &'a Legend,
+    /// Where the body really is, if it is a loan.
+    loan: Option<&'a Borrowed>,
+    routes: &'a RouteNames,
     missed: u64,
 }
 
 impl<'a> Message<'a> {
     /// `content` starts with the padded metadata, and the body follows.
     #[inline(always)]
-    pub(super) fn new(header: Header, content: &'a [u8], legend: &'a Legend) -> Message<'a> {
+    pub(super) fn new(header: Header, content: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
         let (metadata, body) = content.split_at(align(header.metadata_len()));
         let (metadata, body) = (&metadata[..header.metadata_len()], &body[..header.body_len()]);
-        Message { header, metadata, body, legend, missed: 0 }
+        Message { header, metadata, body, loan: None, routes, missed: 0 }
     }
 
     #[inline(always)]
@@ -54,11 +46,16 @@ impl<'a> Message<'a> {
         Message { missed, ..self }
     }
 
+    #[inline(always)]
+    pub(super) fn on_loan(self, loan: Option<&'a Borrowed>) -> Message<'a> {
+        Message { loan, ..self }
+    }
+
     /// The body. It starts on a multiple of 16. A [loaned](crate::Publisher::loan) one is copied by the
     /// first call, so that its publisher cannot change it.
     #[inline(always)]
     pub fn body(&self) -> &'a [u8] {
-        self.loan().map_or(self.body, Borrowed::copy)
+        self.loan.map_or(self.body, Borrowed::copy)
     }
 
     /// The body, with no copy even if it is loaned.
@@ -81,17 +78,12 @@ impl<'a> Message<'a> {
 
     /// Whether the body lies in a pool of loans, and not in the consumer's ring.
     pub fn is_loaned(&self) -> bool {
-        self.loan().is_some()
-    }
-
-    #[inline(always)]
-    fn loan(&self) -> Option<&'a Borrowed> {
-        if self.header.flags() & flag::LOANED == 0 { None } else { self.legend.loan.as_ref() }
+        self.loan.is_some()
     }
 
     #[inline(always)]
     fn body_span(&self) -> Span<'a> {
-        self.loan().map_or(self.body.into(), Borrowed::span)
+        self.loan.map_or(self.body.into(), Borrowed::span)
     }
 
     /// The body as an rkyv archive of `T`, validated and read in place. It may nest 256 pointers deep.
@@ -161,7 +153,7 @@ impl<'a> Message<'a> {
         content.resize(align(header.metadata_len()), 0);
         metadata.encode_into(&mut content[..header.metadata_len()]);
         content.extend_from_slice(body);
-        OwnedMessage { header, content, missed: self.missed }
+        OwnedMessage { header, content, no_routes: RouteNames::default(), missed: self.missed }
     }
 
     /// The router has checked the metadata, so the fallbacks here and above are never taken.
@@ -170,7 +162,7 @@ impl<'a> Message<'a> {
         match self.header.route() {
             0 => Metadata::parse(metadata).unwrap_or_default(),
             route => {
-                let names = self.legend.routes.get(&route).and_then(|names| Metadata::parse(names));
+                let names = self.routes.get(&route).and_then(|names| Metadata::parse(names));
                 Metadata { properties: metadata, ..names.unwrap_or_default() }
             }
         }
@@ -190,13 +182,14 @@ impl std::fmt::Debug for Message<'_> {
 pub struct OwnedMessage {
     header: Header,
     content: AlignedVec,
+    no_routes: RouteNames,
     missed: u64,
 }
 
 impl OwnedMessage {
     /// The whole message: exchange, routing key, properties and body.
     pub fn message(&self) -> Message<'_> {
-        Message::new(self.header, &self.content, &NO_LEGEND).after_missing(self.missed)
+        Message::new(self.header, &self.content, &self.no_routes).after_missing(self.missed)
     }
 
     /// The body. It starts on a multiple of 16.

@@ -219,6 +219,14 @@ impl<'a> Span<'a> {
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
     }
 
+    /// The spans of `len` bytes that start `step` apart, `count` of them, with one check for all.
+    #[inline(always)]
+    pub fn strided(self, len: usize, step: usize, count: usize) -> impl Iterator<Item = Span<'a>> {
+        let end = step.checked_mul(count.saturating_sub(1)).and_then(|last| last.checked_add(len));
+        assert!(end.is_some_and(|end| end <= self.len));
+        (0..count).map(move |index| Span { start: self.start.wrapping_add(index * step), len, owner: PhantomData })
+    }
+
     /// Starts to fetch the first cache line.
     #[inline(always)]
     pub fn prefetch(self) {
