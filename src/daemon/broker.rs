@@ -135,6 +135,7 @@ impl Broker {
             Request::OpenPool { slot_bytes, slots } => {
                 return self.open_pool(client, slot_bytes as usize, slots as usize);
             }
+            Request::OpenSinglePool(len) => return self.open_single_pool(client, len as usize),
             Request::ClosePool(id) => {
                 self.close_pool(client, id);
                 Ok(Reply::Done)

@@ -174,9 +174,9 @@ impl Gauge {
     }
 
     /// Whether it is likely to take a loan of `len` bytes without a copy.
-    pub fn would_borrow(&self, len: usize) -> bool {
+    pub fn would_borrow(&self, len: usize, deals_at_once: bool) -> bool {
         let has_backlog = self.state.load(Relaxed) & (state::SIZEABLE | state::WRITES) != 0;
-        self.may_borrow(len) && !has_backlog && self.budget.is_kept()
+        self.may_borrow(len) && (deals_at_once || !has_backlog && self.budget.is_kept())
     }
 
     /// Why they must.

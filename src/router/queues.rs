@@ -137,10 +137,13 @@ impl Queues {
 
     /// Likewise for a loan, which costs nothing more in the queues that borrow it.
     pub fn admit_loan(&self, parcel: Parcel<'_>, targets: &[QueueId]) -> Result<(), Limit> {
-        let copies = |queue: &&Identity| {
-            queue.durable && parcel.has(flag::PERSISTENT) || !queue.gauge.would_borrow(parcel.run.header.body_len())
+        let copies = |id: &&QueueId| {
+            let (len, is_direct) = (parcel.run.header.body_len(), self.is_direct(id));
+            self.identity(id).is_some_and(|queue| {
+                queue.durable && parcel.has(flag::PERSISTENT) || !queue.gauge.would_borrow(len, is_direct)
+            })
         };
-        let copiers = targets.iter().filter_map(|id| self.identity(id)).filter(copies).count();
+        let copiers = targets.iter().filter(copies).count();
         // The loan itself is in the budget already, and is held to the ceiling too.
         self.context.budget.admit(parcel.run.bytes() * copiers, targets.len().min(1), || true)
     }
@@ -152,6 +155,11 @@ impl Queues {
             Slot::Elsewhere { identity, .. } => Some(identity),
             Slot::Vacant => None,
         }
+    }
+
+    #[inline(always)]
+    fn is_direct(&self, id: &QueueId) -> bool {
+        matches!(self.slots.get(id.0 as usize), Some(Slot::Here(here)) if here.queue.is_direct())
     }
 
     /// Whether a message for `targets` must go by [`Queues::deliver_from`].
@@ -231,9 +239,7 @@ impl Queues {
 
     #[inline(never)]
     fn deliver_through_pool(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
-        let is_direct =
-            |id: &QueueId| matches!(self.slots.get(id.0 as usize), Some(Slot::Here(here)) if here.queue.is_direct());
-        if !targets.iter().any(is_direct) {
+        if !targets.iter().any(|id| self.is_direct(id)) {
             return self.enqueue(parcel, targets);
         }
         let pooled = self.context.pool.add(&parcel.run);

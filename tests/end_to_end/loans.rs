@@ -12,6 +12,7 @@ with_one_and_three_routers!(
     a_stalled_queue_copies_past_its_quota_and_the_others_go_on_borrowing,
     large_messages_take_every_way_through_a_queue,
     a_loan_is_stored_if_it_is_persistent,
+    a_loan_stays_whole_among_messages_that_fill_the_links,
 );
 
 const FRAME: usize = 100_000;
@@ -267,7 +268,25 @@ fn a_message_of_256_mebibytes_arrives_and_a_longer_one_is_refused() {
     assert_mentions(publisher.publish(("", "q"), &bytes).unwrap_err(), &["268435457", "--max-message-bytes"]);
     assert_mentions(publisher.claim(("", "q"), LARGE).err().unwrap(), &["claim", "loan", "16777216"]);
     publisher.publish(("", "q"), &bytes[1..]).unwrap();
-    assert!(receive(&mut consumer).body() == &bytes[1..]);
+    let delivery = receive(&mut consumer);
+    assert!(delivery.body() == &bytes[1..]);
+    // A copy would start a few bytes into its pages.
+    assert_eq!(delivery.body().as_ptr().addr() % 4096, 0);
     consumer.ack();
     eventually("its memory is back", || pools(&daemon).is_empty());
+}
+
+fn a_loan_stays_whole_among_messages_that_fill_the_links(routers: usize) {
+    let daemon = Daemon::with_routers(routers, &[]);
+    let ringway = fan_out(&daemon, ["a", "b", "c"].map(Queue::new));
+    let (mut publisher, filler) = (ringway.publisher().unwrap(), vec![0; 600 << 10]);
+    for number in 0..30 {
+        publisher.publish(("amq.fanout", ""), &filler).unwrap();
+        lend(&mut publisher, ("amq.fanout", ""), number);
+    }
+    for queue in ["a", "b", "c"] {
+        let mut numbers = 0..;
+        let check = |message: Message<'_>| message.body_len() != FRAME || is_frame(message, numbers.next().unwrap());
+        assert_eq!(drain(&ringway, queue, check), [true; 60]);
+    }
 }

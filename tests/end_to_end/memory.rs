@@ -1,7 +1,7 @@
 //! No way of using a queue takes a backlog back into memory past the daemon's limits.
 
 use crate::backlog::{expect, number, publish};
-use crate::common::{Daemon, PATIENCE, assert_mentions, counts, eventually};
+use crate::common::{Daemon, PATIENCE, assert_mentions, counts, eventually, receive};
 use ringway_ipc::{ConsumeOptions, Envelope, Properties, Queue};
 use std::time::Duration;
 
@@ -76,4 +76,22 @@ fn publishers_that_each_leave_a_loan_behind_keep_few_descriptors() {
     assert!((500..550).contains(&(descriptors() - before)), "{}", descriptors());
     queues.iter().for_each(|queue| assert_eq!(ringway.purge(queue).unwrap(), 25));
     eventually("the pools are closed", || descriptors() < before + 10);
+}
+
+#[test]
+fn a_loan_counts_once_against_the_ceiling_unless_queues_have_to_copy_it() {
+    let daemon = Daemon::start(&["--max-backlog-bytes", "1MiB", "--max-memory-bytes", "16MiB"]);
+    let queues = Vec::from_iter((0..20).map(|queue| queue.to_string()));
+    let ringway = daemon.with_queues(&Vec::from_iter(queues.iter().map(String::as_str)));
+    queues.iter().for_each(|queue| ringway.bind(("amq.fanout", queue.as_str(), "")).unwrap());
+    let mut publisher = ringway.publisher().unwrap();
+    let mut lend = || {
+        let loan = publisher.loan(4 * MIB)?;
+        publisher.publish_loan(("amq.fanout", ""), loan)?;
+        publisher.wait_for_confirms()
+    };
+    assert_mentions(lend().unwrap_err(), &["--max-memory-bytes"]);
+    let mut consumers = Vec::from_iter(queues.iter().map(|queue| ringway.consume(queue).unwrap()));
+    lend().unwrap();
+    consumers.iter_mut().for_each(|consumer| assert_eq!(receive(consumer).message().body_len(), 4 * MIB));
 }

@@ -64,7 +64,8 @@ impl Borrowed {
 
     /// The body as it was when this was first called.
     #[cold]
-    pub fn copy(&self) -> &[u8] {
-        self.copy.get_or_init(|| self.span().to_aligned())
+    pub fn stable(&self) -> &[u8] {
+        let frozen = self.pool.region.frozen(self.offset, self.len);
+        frozen.unwrap_or_else(|| self.copy.get_or_init(|| self.span().to_aligned()))
     }
 }

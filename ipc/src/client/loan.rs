@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::shm::loans::{self, Place};
 use crate::shm::memory::{Access, Region, SignalsPage};
 use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// A pool of this connection's.
@@ -19,8 +20,28 @@ pub struct Pool {
     region: Region,
     pub signals: SignalsPage,
     pub slot_bytes: usize,
+    pub handle: PoolHandle,
+}
+
+/// Keeps a pool open in the daemon.
+pub struct PoolHandle {
     pub session: Arc<Session>,
-    id: u64,
+    pub id: u64,
+}
+
+impl PoolHandle {
+    pub fn open<const N: usize>(session: &Arc<Session>, request: &Request) -> Result<(PoolHandle, [OwnedFd; N])> {
+        let (reply, descriptors) = session.call_for_descriptors(request)?;
+        let Reply::Pool(id) = reply else { return Err(unexpected(&reply)) };
+        let handle = PoolHandle { session: session.clone(), id };
+        Ok((handle, descriptors.try_into().map_err(|_| Error::Protocol("a pool's descriptors are missing".into()))?))
+    }
+}
+
+impl Drop for PoolHandle {
+    fn drop(&mut self) {
+        self.session.close_handle(&Request::ClosePool(self.id));
+    }
 }
 
 /// The slots of a pool that its lender owns.
@@ -35,17 +56,10 @@ impl Stock {
     /// A new pool, with all its slots free.
     pub fn open(session: &Arc<Session>, slot_bytes: usize, slots: usize) -> Result<Stock> {
         let request = Request::OpenPool { slot_bytes: slot_bytes as u64, slots: slots as u32 };
-        let (reply, descriptors) = session.call_for_descriptors(&request)?;
-        let Reply::Pool(id) = reply else { return Err(unexpected(&reply)) };
-        let map = || {
-            let Ok([slots, signals]) = <[_; 2]>::try_from(descriptors) else {
-                return Err(Error::Protocol("a pool's descriptors are missing".into()));
-            };
-            // SAFETY: `bytes_mut` is never called on it.
-            Ok((unsafe { Region::open(slots, Access::ReadWrite) }?, SignalsPage::open(signals)?))
-        };
-        let (region, signals) = map().inspect_err(|_| session.abandon(&reply))?;
-        let pool = Arc::new(Pool { region, signals, slot_bytes, session: session.clone(), id });
+        let (handle, [region, signals]) = PoolHandle::open(session, &request)?;
+        // SAFETY: `bytes_mut` is never called on it.
+        let region = unsafe { Region::open(region, Access::ReadWrite) }?;
+        let pool = Arc::new(Pool { region, signals: SignalsPage::open(signals)?, slot_bytes, handle });
         Ok(Stock { pool, free: (1 << slots) - 1, used: 0 })
     }
 
@@ -64,12 +78,6 @@ impl Stock {
             self.pool.region.prefault_at(slot as usize * self.pool.slot_bytes, len);
         }
         Some(Loan { pool: self.pool.clone(), slot, len, published: false })
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.session.close_handle(&Request::ClosePool(self.id));
     }
 }
 
@@ -92,7 +100,7 @@ impl Loan {
     /// Gives up the slot. The caller commits a frame with its place before the pool can close.
     pub(super) fn hand_over(&mut self) -> Place {
         self.published = true;
-        Place { pool: self.pool.id, slot: self.slot, len: std::mem::take(&mut self.len) as u32 }
+        Place { pool: self.pool.handle.id, slot: self.slot, len: std::mem::take(&mut self.len) as u32 }
     }
 
     fn start(&self) -> *mut u8 {

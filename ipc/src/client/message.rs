@@ -55,7 +55,7 @@ impl<'a> Message<'a> {
     /// first call, so that its publisher cannot change it.
     #[inline(always)]
     pub fn body(&self) -> &'a [u8] {
-        self.loan.map_or(self.body, Borrowed::copy)
+        self.loan.map_or(self.body, Borrowed::stable)
     }
 
     /// The body, with no copy even if it is loaned.

@@ -1,4 +1,4 @@
-//! Requests and replies. Any change here needs a new `PROTOCOL_VERSION`.
+//! Requests and replies. Any change since the last release needs a new `PROTOCOL_VERSION`.
 
 #![allow(missing_docs)]
 
@@ -65,6 +65,8 @@ pub enum Request {
         slot_bytes: u64,
         slots: u32,
     },
+    /// A pool of one slot of this size, for one body that is too large for a ring.
+    OpenSinglePool(u64),
     /// The client will neither write nor publish from the pool again.
     ClosePool(u64),
     /// Asks for a pool to read a loan in. The client has mapped those that are `known`.
@@ -130,7 +132,7 @@ pub enum Reply {
         router: u32,
         lap_bytes: u64,
     },
-    /// Carries the pool's slots, then its signals.
+    /// Carries the pool's slots, then its signals unless it is for a single body.
     Pool(u64),
     /// Carries the pool's slots, read-only. No more is published from the pools that are `closed`, which may include this one.
     Mapped {

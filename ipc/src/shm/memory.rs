@@ -11,9 +11,11 @@ use super::signals::Signals;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rkyv::util::AlignedVec;
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use std::fs::File;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
 use std::sync::{Arc, Weak};
 use std::{io, ptr, slice};
@@ -34,6 +36,25 @@ pub struct Region {
     writable_len: usize,
     /// Whether a forked child gets zeroes in its place, as it does for all that a peer created.
     withheld: bool,
+    /// Whether no process can write it any more.
+    frozen: bool,
+}
+
+/// A zeroed memfd that keeps its size. It can be given further seals.
+pub fn create_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&fd, len as u64)?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(fd)
+}
+
+/// Copies `content` into such a file, which nobody has mapped for writing, and freezes it. Unlike a copy into
+/// a mapping, this neither zeroes the pages first nor faults on each.
+pub fn fill_and_freeze(file: OwnedFd, content: Span<'_>) -> io::Result<()> {
+    let file = File::from(file);
+    // SAFETY: Only the kernel reads the slice, so a racing writer can spoil no more than the copy.
+    file.write_all_at(unsafe { content.assume_stable() }, 0)?;
+    Ok(fs::fcntl_add_seals(&file, SealFlags::WRITE)?)
 }
 
 impl Drop for Region {
@@ -47,10 +68,9 @@ impl Drop for Region {
 impl Region {
     /// Creates a zeroed region that this process can write, and the descriptor for its peer.
     pub fn create(name: &str, len: usize, peer: Access) -> io::Result<(Region, OwnedFd)> {
-        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&fd, len as u64)?;
+        let fd = create_file(name, len)?;
         let map = MmapOptions::new().len(len).map_raw(&fd)?;
-        let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        let mut seals = SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, peer == Access::ReadOnly);
         fs::fcntl_add_seals(&fd, seals)?;
         Ok((Region::new(map, Access::ReadWrite), fd))
@@ -61,7 +81,8 @@ impl Region {
     /// # Safety
     /// If `access` is `ReadWrite`, nobody else may write the bytes that [`Region::bytes_mut`] lends.
     pub unsafe fn open(fd: OwnedFd, access: Access) -> io::Result<Region> {
-        if !fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK) {
+        let seals = fs::fcntl_get_seals(&fd)?;
+        if !seals.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("the shared region is not sealed against shrinking"));
         }
         let map = match access {
@@ -69,6 +90,7 @@ impl Region {
             Access::ReadWrite => MmapOptions::new().map_raw(&fd)?,
         };
         let mut region = Region::new(map, access);
+        region.frozen = seals.contains(SealFlags::WRITE);
         region.withhold(false)?;
         Ok(region)
     }
@@ -90,7 +112,12 @@ impl Region {
     fn new(map: MmapRaw, access: Access) -> Region {
         // A core dump would fill in every page that was never touched.
         let _ = map.advise(Advice::DontDump);
-        Region { writable_len: if access == Access::ReadWrite { map.len() } else { 0 }, map, withheld: false }
+        Region {
+            writable_len: if access == Access::ReadWrite { map.len() } else { 0 },
+            map,
+            withheld: false,
+            frozen: false,
+        }
     }
 
     /// The size in bytes.
@@ -123,6 +150,12 @@ impl Region {
     #[inline(always)]
     pub fn span(&self, offset: usize, len: usize) -> Span<'_> {
         Span { start: self.map.as_ptr(), len: self.size(), owner: PhantomData }.slice(offset, len)
+    }
+
+    /// The same as a slice, if the region was frozen before it was opened.
+    pub fn frozen(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        // SAFETY: The kernel grants `F_SEAL_WRITE` only while there is no writable mapping, and then allows no write.
+        self.frozen.then(|| unsafe { self.span(offset, len).assume_stable() })
     }
 
     /// Loads the word at `offset` with Acquire ordering.

@@ -7,7 +7,7 @@ use crate::queue::Budget;
 use crossbeam::queue::SegQueue;
 use foldhash::HashMap;
 use ringway_ipc::shm::loans::{self, MAX_SLOTS, Place};
-use ringway_ipc::shm::memory::{Access, Region, SignalsPage, Span};
+use ringway_ipc::shm::memory::{Access, Region, SignalsPage, Span, create_file, fill_and_freeze};
 use ringway_ipc::shm::ring::Corrupt;
 use rustix::fs::{Mode, OFlags};
 use std::io;
@@ -27,7 +27,7 @@ pub struct Pool {
     region: Region,
     /// Read-only, for consumers.
     pub descriptor: OwnedFd,
-    /// Its client's, unless the daemon made it for itself.
+    /// Its client's, unless it is for a single body.
     signals: Option<SignalsPage>,
     /// The slots that are lent, and [`CLOSED`]. Its users order themselves by `ORDERING(slot-state)`.
     state: AtomicU64,
@@ -36,9 +36,19 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn is_closed(&self) -> bool {
-        self.state.load(Relaxed) & CLOSED != 0
+    /// Whether further loans may come from it, so that it pays a consumer to keep it mapped.
+    pub fn is_reused(&self) -> bool {
+        self.signals.is_some() && self.state.load(Relaxed) & CLOSED == 0
     }
+}
+
+fn read_only(file: &OwnedFd) -> io::Result<OwnedFd> {
+    rustix::fs::fchmod(file, Mode::RUSR)?;
+    Ok(rustix::fs::open(
+        format!("/proc/self/fd/{}", file.as_raw_fd()),
+        OFlags::RDONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 /// All pools of a daemon.
@@ -73,10 +83,14 @@ impl Pools {
         let (region, writable) = Region::create("ringway-loans", slots * slot_bytes, Access::ReadWrite)?;
         let (signals, signals_descriptor) = SignalsPage::create()?;
         // A seal against writing would also keep its pages from being freed.
-        rustix::fs::fchmod(&writable, Mode::RUSR)?;
-        let path = format!("/proc/self/fd/{}", writable.as_raw_fd());
-        let read_only = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok((self.add(region, read_only, slot_bytes, Some(signals)), [writable, signals_descriptor]))
+        Ok((self.add(region, read_only(&writable)?, slot_bytes, Some(signals)), [writable, signals_descriptor]))
+    }
+
+    /// A pool for one body of `len` bytes, and the file for [`fill_and_freeze`].
+    pub fn open_single(&self, len: usize) -> io::Result<(Arc<Pool>, OwnedFd)> {
+        let writable = create_file("ringway-large", len)?;
+        let descriptor = read_only(&writable)?;
+        Ok((self.add(Region::open_read_only(descriptor.try_clone()?)?, descriptor, len, None), writable))
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<Pool>> {
@@ -106,7 +120,7 @@ impl Pools {
             let Some(pool) = self.get(id) else { continue };
             // ORDERING(slot-state): pairs with `Buffer::drop`, after which no router reads that slot.
             let state = pool.state.load(Acquire);
-            // Consumers keep their mapping of a client's pool for long after. The daemon's own go with their message.
+            // Consumers may keep their mapping for long after, unless it was for a single body.
             let slots = if pool.signals.is_some() { pool.region.size() / pool.slot_bytes } else { 0 };
             for slot in 0..slots {
                 let len = if state & 1 << slot == 0 { 0 } else { pool.lens[slot].load(Relaxed) as usize };
@@ -152,12 +166,10 @@ impl Buffer {
 
     /// Copies a body into a closed pool of its own.
     pub fn copy(body: Span<'_>, budget: &Arc<Budget>) -> io::Result<Buffer> {
-        let (mut region, descriptor) = Region::create("ringway-large", body.size(), Access::ReadOnly)?;
-        region.prefault(body.size());
-        region.write(0, body);
-        let pool = budget.loans.add(region, descriptor, body.size(), None);
+        let (pool, file) = budget.loans.open_single(body.size())?;
         let buffer = Buffer::at(Place { pool: pool.id, slot: 0, len: body.size() as u32 }, &pool, budget);
         budget.loans.close(&pool);
+        fill_and_freeze(file, body)?;
         buffer.map_err(io::Error::other)
     }
 

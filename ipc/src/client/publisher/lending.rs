@@ -3,13 +3,16 @@
 use super::progress::Progress;
 use super::{Claim, Publisher};
 use crate::client::envelope::Envelope;
-use crate::client::loan::{Loan, Pool, Stock, Unpublished};
+use crate::client::loan::{Loan, Pool, PoolHandle, Stock, Unpublished};
 use crate::client::wait::{Condition, Deadline};
+use crate::control::Request;
 use crate::error::Result;
 use crate::shm::frame::kind;
 use crate::shm::loans::{self, MAX_SLOTS, Place};
+use crate::shm::memory::fill_and_freeze;
 use crate::shm::ring::before;
 use crate::shm::signals::SleepFlag;
+use rkyv::util::AlignedVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,12 +96,17 @@ impl Publisher {
     }
 
     fn lend_or_copy(&mut self, envelope: Envelope<'_>, loan: &mut Loan, blocking: bool) -> Result<()> {
-        let is_own = |publisher: &Publisher| Arc::ptr_eq(&publisher.session, &loan.pool.session);
+        let is_own = |publisher: &Publisher| Arc::ptr_eq(&publisher.session, &loan.pool.handle.session);
         if loan.len() >= MIN_LENT_BYTES && is_own(self) {
             let claim = self.reserve(kind::LOAN, envelope, Place::BYTES, blocking)?;
             // It may have reconnected.
             if is_own(claim.publisher) {
-                commit(claim, loan);
+                let place = loan.hand_over();
+                commit(claim, place);
+                if let Some(lender) = self.lender.as_mut().filter(|lender| Arc::ptr_eq(&lender.stock.pool, &loan.pool))
+                {
+                    lender.window.push_back((place.slot, self.writer.position()));
+                }
                 return Ok(());
             }
         }
@@ -106,22 +114,33 @@ impl Publisher {
     }
 
     /// Publishes a body in a pool of its own, whose memory goes back as soon as the message is settled.
+    /// The pool is frozen, so consumers need no copy to be safe.
     #[cold]
-    pub(super) fn send_large(
+    pub(super) fn send_large(&mut self, envelope: Envelope<'_>, body: &[u8], blocking: bool) -> Result<()> {
+        self.reconnecting(blocking, |this| {
+            let claim = this.reserve(kind::LOAN, envelope, Place::BYTES, blocking)?;
+            let (pool, [file]) =
+                PoolHandle::open(&claim.publisher.session, &Request::OpenSinglePool(body.len() as u64))?;
+            fill_and_freeze(file, body.into())?;
+            commit(claim, Place { pool: pool.id, slot: 0, len: body.len() as u32 });
+            Ok(())
+        })
+    }
+
+    #[cold]
+    pub(super) fn send_many_large(
         &mut self,
         envelope: Envelope<'_>,
         len: usize,
-        blocking: bool,
+        count: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<()> {
-        self.reconnecting(blocking, |this| {
-            let claim = this.reserve(kind::LOAN, envelope, Place::BYTES, blocking)?;
-            claim.publisher.check_size(len)?;
-            let mut stock = Stock::open(&claim.publisher.session, len.next_power_of_two(), 1)?;
-            let mut loan = stock.loan(len).expect("a new pool has a slot of this size");
-            fill(&mut loan);
-            commit(claim, &mut loan);
-            Ok(())
+        self.check_size(len)?;
+        let mut body = AlignedVec::<16>::with_capacity(len);
+        body.resize(len, 0);
+        (0..count).try_for_each(|_| {
+            fill(&mut body);
+            self.send_large(envelope, &body, true)
         })
     }
 
@@ -155,12 +174,8 @@ impl Publisher {
     }
 }
 
-/// Commits the frame that stands for `loan`. No batch holds it back, as its pool may close next.
-fn commit(Claim { publisher, header }: Claim<'_>, loan: &mut Loan) {
-    let place = loan.hand_over();
+/// Commits the frame that stands for a body at `place`. No batch holds it back, as its pool may close next.
+fn commit(Claim { publisher, header }: Claim<'_>, place: Place) {
     Claim { publisher, header }.fill(&place.to_bytes());
     publisher.hand_over();
-    if let Some(lender) = publisher.lender.as_mut().filter(|lender| Arc::ptr_eq(&lender.stock.pool, &loan.pool)) {
-        lender.window.push_back((place.slot, publisher.writer.position()));
-    }
 }

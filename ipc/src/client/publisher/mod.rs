@@ -155,7 +155,7 @@ impl Publisher {
     #[inline(always)]
     fn send(&mut self, envelope: Envelope<'_>, body: &[u8], blocking: bool) -> Result<()> {
         if body.len() > MAX_INLINE_BYTES {
-            return self.send_large(envelope, body.len(), blocking, &mut |target| target.copy_from_slice(body));
+            return self.send_large(envelope, body, blocking);
         }
         self.reserve(kind::MESSAGE, envelope, body.len(), blocking).map(|claim| claim.fill(body))
     }
@@ -173,7 +173,7 @@ impl Publisher {
     ) -> Result<()> {
         let (envelope, mut batch) = (to.into(), self.batch());
         if len > MAX_INLINE_BYTES {
-            return (0..count).try_for_each(|_| batch.send_large(envelope, len, true, &mut fill));
+            return batch.send_many_large(envelope, len, count, &mut fill);
         }
         let packable = (1..=MAX_PACKED_BYTES / 2).contains(&len);
         let (Address::Prepared(route), PropertySource::Encoded([]), true) =
