@@ -3,6 +3,7 @@
 use super::{Result, StoreError};
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
+use std::num::NonZeroU64;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -33,6 +34,8 @@ pub trait Disk: Send + Sync + 'static {
     fn sync_directory(&self) -> io::Result<()>;
     /// A hint: start to write the file's dirty pages, and drop its clean ones from the cache.
     fn evict(&self, _name: &str) {}
+    /// A hint: start to read the whole file into the cache.
+    fn prefetch(&self, _name: &str) {}
     /// The space that is left for this user.
     fn free_bytes(&self) -> io::Result<u64>;
 }
@@ -46,6 +49,8 @@ pub fn default_data_dir() -> Result<PathBuf> {
 
 /// Few beside the usual limit of 1,024 descriptors. Opening a file again costs a microsecond or two.
 const MAX_OPEN_FILES: usize = 32;
+/// The kernel cuts each such hint down to the device's read-ahead, which is seldom less than this.
+const PREFETCH_STEP_BYTES: NonZeroU64 = NonZeroU64::new(128 << 10).unwrap();
 
 /// A directory of the real file system, locked against other daemons for as long as this lives.
 pub struct RealDisk {
@@ -169,6 +174,13 @@ impl Disk for RealDisk {
     fn evict(&self, name: &str) {
         if let Ok(file) = self.file(name) {
             let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
+        }
+    }
+
+    fn prefetch(&self, name: &str) {
+        let (Ok(file), Ok(size)) = (self.file(name), self.size(name)) else { return };
+        for offset in (0..size).step_by(PREFETCH_STEP_BYTES.get() as usize) {
+            let _ = rustix::fs::fadvise(&file, offset, Some(PREFETCH_STEP_BYTES), rustix::fs::Advice::WillNeed);
         }
     }
 

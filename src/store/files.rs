@@ -49,8 +49,11 @@ impl Files {
 
     pub fn read(&self, name: &str, offset: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
-        self.0.read(name, offset, &mut bytes).map_err(|cause| self.error("read", name, cause))?;
-        Ok(bytes)
+        self.read_into(name, offset, &mut bytes).map(|()| bytes)
+    }
+
+    pub fn read_into(&self, name: &str, offset: u64, target: &mut [u8]) -> Result<()> {
+        self.0.read(name, offset, target).map_err(|cause| self.error("read", name, cause))
     }
 
     /// The first `max_len` bytes, or as many as there are. `None` if there is no such file.
@@ -88,6 +91,10 @@ impl Files {
 
     pub fn evict(&self, name: &str) {
         self.0.evict(name);
+    }
+
+    pub fn prefetch(&self, name: &str) {
+        self.0.prefetch(name);
     }
 
     pub fn free_bytes(&self) -> Result<u64> {

@@ -12,6 +12,9 @@ use super::stream::{Shelf, Stream};
 use super::{LogId, Result, Sizes, seen};
 use std::collections::{BTreeMap, BTreeSet};
 
+/// So many segments are on their way from the disk while one is checked.
+const SEGMENTS_AHEAD: usize = 3;
+
 /// A log that has unsettled messages from an earlier run.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub struct Recovered {
@@ -72,7 +75,7 @@ pub fn recover(
     let named = BTreeSet::from_iter(journalled.iter().flat_map(|(&log, journalled)| named(log, journalled)));
     let last_id = present.iter().map(|name| name.id).chain(named.iter().map(|(_, id)| *id)).max().unwrap_or(0);
 
-    let mut restorer = Restorer { files, sizes, salvage, present: &present, leftovers: Vec::new() };
+    let mut restorer = Restorer { files, sizes, salvage, present: &present, leftovers: Vec::new(), buffer: Vec::new() };
     let (mut streams, mut recovered) = (BTreeMap::new(), Vec::new());
     for (&log, journalled) in journalled.iter().filter(|(log, _)| keep(log.queue)) {
         let (stream, summary) = restorer.restore(log, journalled)?;
@@ -183,6 +186,8 @@ struct Restorer<'a> {
     present: &'a BTreeSet<SegmentName>,
     /// Segments that hold more than the journal knows of, and their right lengths.
     leftovers: Vec<(String, u64)>,
+    /// For each segment in turn. New pages would cost more than checking it does.
+    buffer: Vec<u8>,
 }
 
 impl Restorer<'_> {
@@ -198,8 +203,12 @@ impl Restorer<'_> {
             may_expire: false,
         };
         let mut adopted_live = None;
+        let name_of = |id| SegmentName { log, id, kind: Kind::Durable };
+        let mut ahead = journalled.segments.keys().map(|&id| name_of(id).to_string());
+        ahead.by_ref().take(SEGMENTS_AHEAD).for_each(|name| self.files.prefetch(&name));
         for (&id, &len) in &journalled.segments {
-            let name = SegmentName { log, id, kind: Kind::Durable };
+            let name = name_of(id);
+            ahead.next().inspect(|name| self.files.prefetch(name));
             if self.present.contains(&SegmentName { kind: Kind::Settled, ..name }) {
                 continue;
             }
@@ -240,10 +249,13 @@ impl Restorer<'_> {
         live: &RangeSet,
     ) -> Result<()> {
         let (files, text) = (self.files, name.to_string());
-        let size = files.size(&text)?.unwrap_or_default();
+        let found = files.size(&text)?;
+        let size = found.unwrap_or_default();
         let len = len.unwrap_or(size);
-        let bytes = files.read_start(&text, len)?;
-        let mut scan = Scan::of(files, &text, bytes.as_deref(), Some(FileHeader { tag: name.id, committed: len }))?;
+        self.buffer.resize(size.min(len) as usize, 0);
+        found.map(|_| files.read_into(&text, 0, &mut self.buffer)).transpose()?;
+        let bytes = found.map(|_| &self.buffer[..]);
+        let mut scan = Scan::of(files, &text, bytes, Some(FileHeader { tag: name.id, committed: len }))?;
         let (mut blocks, mut next) = (Vec::<(Block, Contents)>::new(), stream.next);
         for block in scan.blocks {
             if !block.payload.is_empty() && Records(block.payload).are_sound(next) {
