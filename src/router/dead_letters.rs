@@ -5,8 +5,9 @@
 //! leaves two copies and not none.
 
 use super::confirms::Confirms;
+use super::divert::with_hidden_keys;
 use super::replies::{Replies, Sender};
-use super::switch::{Switch, with_hidden_keys};
+use super::switch::Switch;
 use crate::queue::{Dying, Parcel};
 use crate::store::LogId;
 use ringway_ipc::shm::frame::{MAX_INLINE_BYTES, Metadata, Run, flag, kind};

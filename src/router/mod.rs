@@ -7,6 +7,7 @@
 mod agenda;
 mod confirms;
 mod dead_letters;
+mod divert;
 mod doorbell;
 mod inlet;
 mod jobs;

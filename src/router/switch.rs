@@ -1,11 +1,10 @@
 //! The data path: frames from a ring, through the tables, to queues.
 
+use super::divert::divert;
 use super::inlet::{Inlet, Origin};
 use super::link::LinkIn;
 use super::memo::{Memo, Probe};
 use super::queues::Queues;
-use super::replies::{self, Replies, Sender};
-use super::returns::Returns;
 use super::{BATCH_BYTES, ClientId};
 use crate::queue::loans::{Buffer, Lease, Pool};
 use crate::queue::{Parcel, RouteName};
@@ -13,7 +12,6 @@ use crate::routing::{Resolution, Tables};
 use crate::topology::{Change, ExchangeId, QueueId, VhostId};
 use foldhash::HashMap;
 use ringway_ipc::Refusal;
-use ringway_ipc::properties::without_bcc;
 use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::loans::Place;
 use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
@@ -317,52 +315,4 @@ fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>
     metadata.clear();
     reader.frame(header).metadata().append_to(metadata);
     reader.run(header, metadata, max_bytes)
-}
-
-/// Deals with messages that need more than delivering: those that are refused, reach no queue, have
-/// properties that matter to queues, or go to a queue that may reply. Returns false if a link has no room.
-#[inline(never)]
-fn divert(
-    parcel: Parcel<'_>,
-    resolution: Result<Resolution<'_>, Box<Refusal>>,
-    queues: &mut Queues,
-    unroutable: &mut [u64],
-    returns: &mut Returns,
-    replies: &Replies,
-    sequence: u64,
-) -> bool {
-    let mut send_back = |parcel: Parcel<'_>, reason: Refusal| {
-        replies::returned(parcel, sequence, reason, &queues.context.budget)
-            .for_each(|returned| returns.post(&returned, &mut queues.context));
-    };
-    let resolution = match resolution {
-        Ok(resolution) => resolution,
-        Err(refusal) => {
-            send_back(parcel, *refusal);
-            return true;
-        }
-    };
-    let mut parcel = parcel.flagged(resolution.flags);
-    let metadata = resolution.has_bcc.then(|| with_hidden_keys(parcel.metadata()));
-    if let Some(metadata) = &metadata {
-        // Having properties, the run is a single message.
-        let flags = parcel.run.header.flags() | flag::HIDDEN_KEYS;
-        parcel =
-            Parcel { run: Run::single(kind::MESSAGE, 0, flags, metadata, parcel.run.body(0)), route: None, ..parcel };
-    }
-    if resolution.queues.is_empty() {
-        unroutable[resolution.exchange.0 as usize] += parcel.count() as u64;
-        if parcel.has(flag::MANDATORY) {
-            send_back(parcel, Refusal::Unroutable);
-        }
-        return true;
-    }
-    let sender = || Sender { replies: replies.clone(), sequence, count: parcel.count() };
-    queues.deliver_from(sender, parcel, resolution.queues)
-}
-
-/// The metadata of a frame with [`flag::HIDDEN_KEYS`], for a message that has a `BCC` header.
-pub fn with_hidden_keys(metadata: Metadata<'_>) -> Vec<u8> {
-    let visible = Metadata { properties: &without_bcc(metadata.properties), ..metadata }.to_vec();
-    [&visible, metadata.properties, &(metadata.properties.len() as u32).to_le_bytes()].concat()
 }

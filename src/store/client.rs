@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Spent batches go back to their client, up to this many of this size, so that it seldom allocates.
-const SPARE_BATCHES: usize = 64;
+const SPARE_BATCHES: usize = 16;
 const SPARE_BATCH_BYTES: usize = 128 << 10;
 
 pub enum Request {

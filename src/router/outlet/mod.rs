@@ -5,14 +5,16 @@
 //! to lie on a frame boundary. The router notes boundaries of its own as it writes, reuses space
 //! only up to such a checkpoint, and starts every walk from one.
 
+mod offering;
+mod walking;
+
 use super::laps::{Lap, Laps};
 use super::pool::Pool;
 use super::{ClientId, Fault, HandleId};
 use crate::queue::loans::{Buffer, Lease};
-use crate::queue::{self, Budget, Parcel, Pooled, RouteName, note};
+use crate::queue::{self, Budget, Parcel, RouteName, note};
 use foldhash::HashMap;
-use ringway_ipc::shm::frame::{HEADER_BYTES, Header, MAX_INLINE_BYTES, PooledRun, Run, align, flag, kind};
-use ringway_ipc::shm::loans::Place;
+use ringway_ipc::shm::frame::{Run, align, kind};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::shm::ring::{Corrupt, Writer, before};
 use ringway_ipc::shm::signals::{Fence, notice};
@@ -23,8 +25,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A lap has about this many checkpoints. Space comes back in steps of that size.
 const CHECKPOINTS_PER_LAP: usize = 8;
-/// A consumer that holds this many loans is not given a copy of a body that is too large for its ring.
-const LOANS_BEFORE_A_LARGE_COPY: usize = 2;
 
 /// What the outlets of one router share.
 pub struct Context {
@@ -152,64 +152,6 @@ impl Outlet {
         context.laps.close(&mut self.lap);
     }
 
-    /// The number of messages before a position that the consumer names.
-    pub fn messages_before(&mut self, position: u64, context: &Context) -> u64 {
-        self.walk_to(position, &context.pool).1
-    }
-
-    /// The last frame boundary at or before `position`, which may be any number, and the number of messages before that position.
-    #[inline]
-    fn walk_to(&mut self, position: u64, pool: &Pool) -> (Checkpoint, u64) {
-        self.commit();
-        if !before(position, self.writer.position()) {
-            return (Checkpoint { position: self.writer.position(), taken: self.taken }, self.taken);
-        }
-        let mut at = self.passed;
-        while before(at.position, position) && at.position != self.writer.position() {
-            let (frame, after) = self.writer.frame_at(at.position);
-            let (count, stride) = match frame.header.kind() {
-                kind::POOLED => {
-                    let run = frame.pooled_run(pool.region().size()).expect("this router wrote the frame");
-                    (run.count as u64, run.header.stride())
-                }
-                other => (is_message(other).into(), frame.header.stride()),
-            };
-            if before(position, after) {
-                return (at, at.taken + count.min(position.wrapping_sub(at.position) / stride.max(1) as u64));
-            }
-            at = Checkpoint { position: after, taken: at.taken + count };
-        }
-        (at, at.taken)
-    }
-
-    fn route_at(&self, position: u64, id: u32) -> Option<&Arc<RouteName>> {
-        let ended_earlier = self.former_routes.partition_point(|&(end, ..)| !before(position, end));
-        let former = self.former_routes.range(ended_earlier..).find(|&&(_, former_id, _)| former_id == id);
-        former.map(|(.., name)| name).or_else(|| self.routes.get(&id))
-    }
-
-    /// The messages from the last passed checkpoint on, each with its position, header and content.
-    /// All are committed.
-    fn messages<'a>(&'a self, pool: &'a Pool) -> impl Iterator<Item = (u64, Header, Span<'a>)> {
-        let (mut next, mut pooled) = (self.passed.position, PooledRun::default());
-        let frames = std::iter::from_fn(move || {
-            let position = Some(next).filter(|&position| position != self.writer.position())?;
-            if pooled.count == 0 {
-                let (frame, after) = self.writer.frame_at(position);
-                if frame.header.kind() != kind::POOLED {
-                    next = after;
-                    return Some((position, frame.header, frame.content()));
-                }
-                pooled = frame.pooled_run(pool.region().size()).expect("this router wrote the frame");
-            }
-            let content = pool.region().span(pooled.at, pooled.extent(1));
-            pooled.skip(1);
-            next = position.wrapping_add(pooled.header.stride() as u64);
-            Some((position, pooled.header, content))
-        });
-        frames.filter(|(_, header, _)| is_message(header.kind()))
-    }
-
     /// Gives up the leases that the consumer is done with, if it holds any.
     pub fn return_leases(&mut self, context: &mut Context) {
         if !self.leases.is_empty() {
@@ -293,76 +235,6 @@ impl Outlet {
             context.congested |= lagging;
         }
         has_room
-    }
-
-    /// Makes sure that the consumer knows what `id` means. Fails if there is no room to tell it.
-    #[inline(never)]
-    fn introduce(&mut self, id: u32, route: &Arc<RouteName>, context: &mut Context) -> bool {
-        if !self.routes.get(&id).is_some_and(|known| Arc::ptr_eq(known, route)) {
-            let names = route.with(&[]).to_vec();
-            let definition = Run::single(kind::ROUTE, id, 0, &names, [].as_slice().into());
-            if !self.tell(&definition, context) {
-                return false;
-            }
-            if let Some(former) = self.routes.insert(id, route.clone()) {
-                self.former_routes.push_back((self.writer.position(), id, former));
-            }
-        }
-        self.last_route = Arc::as_ptr(route).addr();
-        true
-    }
-
-    /// Points the consumer at a run in the pool, if there is room for all of it.
-    #[inline(never)]
-    fn offer_pooled(&mut self, pooled: &Pooled, run: Run<'_>, context: &mut Context) -> bool {
-        if run.bytes() > self.writer.room() && !self.refill(run.bytes(), context) {
-            return false;
-        }
-        self.writer.append_pooled(pooled.place);
-        self.count_taken(run.count);
-        match self.leases.back_mut() {
-            Some((end, lease)) if Arc::ptr_eq(lease, &pooled.lease) => *end = self.writer.position(),
-            _ => self.leases.push_back((self.writer.position(), pooled.lease.clone())),
-        }
-        true
-    }
-
-    /// Points the consumer at the body of a single message, if there is room.
-    #[inline(never)]
-    fn offer_loan(&mut self, run: Run<'_>, loan: Option<&Arc<Lease>>, context: &mut Context) -> bool {
-        let nothing = Span::from([].as_slice());
-        let message = Run::one(run.header.recast(kind::MESSAGE, 0).with_flags(flag::LOANED), run.metadata, nothing);
-        let bytes = 2 * HEADER_BYTES + Place::BYTES + message.bytes();
-        if bytes > self.writer.room() && !self.refill(bytes, context) {
-            return false;
-        }
-        let may_copy = self.loans.len() < LOANS_BEFORE_A_LARGE_COPY;
-        let Some(loan) = loan.cloned().or_else(|| may_copy.then(|| context.lend_copy(run.bodies))?) else {
-            return false;
-        };
-        self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], loan.buffer.place.to_bytes().as_slice().into()));
-        self.writer.append_run(&message);
-        self.count_taken(1);
-        self.checkpoint();
-        self.loans.push_back((self.writer.position(), loan));
-        // At this frame, the consumer drops any copy that it has made.
-        self.writer.append_run(&Run::single(kind::LOAN, 0, 0, &[], nothing));
-        true
-    }
-
-    #[inline(never)]
-    fn offer_in_parts(&mut self, run: Run<'_>, context: &mut Context) -> usize {
-        if run.header.body_len() > MAX_INLINE_BYTES {
-            return self.offer_loan(run.part(0, 1), None, context).into();
-        }
-        let (stride, mut accepted) = (run.header.stride(), 0);
-        while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
-            let count = (self.writer.room() / stride).min(run.count - accepted);
-            self.writer.append_run(&run.part(accepted, count));
-            self.count_taken(count);
-            accepted += count;
-        }
-        accepted
     }
 }
 
@@ -452,12 +324,6 @@ impl queue::Outlet for Outlet {
     fn report_missed(&mut self, count: u64, context: &mut Context) -> bool {
         self.tell(&Run::single(kind::MISSED, 0, 0, &[], count.to_ne_bytes().as_slice().into()), context)
     }
-}
-
-/// Whether a frame of this kind has a tag.
-#[inline(always)]
-fn is_message(kind: u8) -> bool {
-    matches!(kind, kind::MESSAGE | kind::SUPERSEDED)
 }
 
 /// A consumer must not wait for a ring that nobody writes any more.

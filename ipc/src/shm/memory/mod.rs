@@ -6,19 +6,23 @@
 
 #![allow(unsafe_code)]
 
+mod atomics;
+mod span;
+
+pub use atomics::{SignalsPage, WeakSignalsPage, Words};
+pub use span::Span;
+
 use super::fork;
 use super::signals::Signals;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
-use rkyv::util::AlignedVec;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::fs::File;
 use std::marker::PhantomData;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
-use std::sync::{Arc, Weak};
-use std::{io, ptr, slice};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::{io, slice};
 
 /// What the process that is given a region's descriptor may do with it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -219,220 +223,6 @@ fn prefetch(_address: *const u8) {
     // SAFETY: A prefetch is a hint that never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-}
-
-/// A range of bytes that another process may be writing. It can be copied, never borrowed, so a
-/// racing writer can spoil the copy but cannot change bytes that were already checked.
-#[derive(Clone, Copy)]
-pub struct Span<'a> {
-    start: *const u8,
-    len: usize,
-    owner: PhantomData<&'a [u8]>,
-}
-
-impl<'a> From<&'a [u8]> for Span<'a> {
-    #[inline(always)]
-    fn from(bytes: &'a [u8]) -> Self {
-        Span { start: bytes.as_ptr(), len: bytes.len(), owner: PhantomData }
-    }
-}
-
-impl<'a> Span<'a> {
-    /// The size in bytes.
-    #[inline(always)]
-    pub fn size(self) -> usize {
-        self.len
-    }
-
-    /// The `len` bytes at `offset`, which the caller has checked to be inside.
-    #[inline(always)]
-    pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
-        Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
-    }
-
-    /// The spans of `len` bytes that start `step` apart, `count` of them, with one check for all.
-    #[inline(always)]
-    pub fn strided(self, len: usize, step: usize, count: usize) -> impl Iterator<Item = Span<'a>> {
-        let end = step.checked_mul(count.saturating_sub(1)).and_then(|last| last.checked_add(len));
-        assert!(end.is_some_and(|end| end <= self.len));
-        (0..count).map(move |index| Span { start: self.start.wrapping_add(index * step), len, owner: PhantomData })
-    }
-
-    /// Starts to fetch the first cache line.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        prefetch(self.start);
-    }
-
-    /// The whole 16-byte chunks, each read once as it is asked for.
-    #[inline(always)]
-    pub fn chunks(self) -> impl Iterator<Item = u128> {
-        #[derive(Clone, Copy)]
-        #[repr(C, packed)]
-        struct Unaligned(u64);
-        (0..self.len / 16).map(move |index| {
-            // SAFETY: Both words lie within `len`. Any bytes are valid, and they need no alignment.
-            let word = |half: usize| unsafe { self.start.cast::<Unaligned>().add(2 * index + half).read_volatile() }.0;
-            u128::from(word(0)) | u128::from(word(1)) << 64
-        })
-    }
-
-    /// Appends a private copy to `target`.
-    #[inline(always)]
-    pub fn append_to(self, target: &mut Vec<u8>) {
-        target.reserve(self.len);
-        // SAFETY: The spare capacity has room for the copy, which initialises it.
-        unsafe {
-            self.copy_to_raw(target.as_mut_ptr().add(target.len()));
-            target.set_len(target.len() + self.len);
-        }
-        // Keeps the compiler from reading the original in place of the copy.
-        compiler_fence(Ordering::SeqCst);
-    }
-
-    /// A private copy that starts on a multiple of 16.
-    pub fn to_aligned(self) -> AlignedVec {
-        let mut copy = AlignedVec::with_capacity(self.len);
-        // SAFETY: It has room for the copy, which initialises it.
-        unsafe {
-            self.copy_to_raw(copy.as_mut_ptr());
-            copy.set_len(self.len);
-        }
-        // As in `append_to`.
-        compiler_fence(Ordering::SeqCst);
-        copy
-    }
-
-    /// Borrows the bytes.
-    ///
-    /// # Safety
-    /// Nobody may write them while the slice is in use.
-    #[inline(always)]
-    pub unsafe fn assume_stable(self) -> &'a [u8] {
-        // SAFETY: The range is valid for 'a, and the caller rules out writes.
-        unsafe { slice::from_raw_parts(self.start, self.len) }
-    }
-
-    /// # Safety
-    /// `target` must be writable for `self.len` bytes, and must not overlap `self`.
-    #[inline(always)]
-    unsafe fn copy_to_raw(self, target: *mut u8) {
-        // SAFETY: Each copy lies within `self.len` bytes of both starts.
-        unsafe {
-            // Two moves that may overlap are quicker than a call, for the commonest small sizes.
-            let ends = |part: usize| {
-                ptr::copy_nonoverlapping(self.start, target, part);
-                ptr::copy_nonoverlapping(self.start.add(self.len - part), target.add(self.len - part), part);
-            };
-            match self.len {
-                16..=32 => ends(16),
-                33..=64 => ends(32),
-                0 => {}
-                _ => ptr::copy_nonoverlapping(self.start, target, self.len),
-            }
-        }
-    }
-}
-
-/// A ring's [`Signals`], in a region that both sides can write.
-pub struct SignalsPage {
-    /// The start of the region, which saves the fast paths a load.
-    signals: *const Signals,
-    region: Arc<Region>,
-}
-
-// SAFETY: The pointer stands for a `&Signals` into the region, and both are `Send` and `Sync`.
-unsafe impl Send for SignalsPage {}
-// SAFETY: Likewise.
-unsafe impl Sync for SignalsPage {}
-
-/// Reaches a [`SignalsPage`] without keeping it mapped.
-pub struct WeakSignalsPage(Weak<Region>);
-
-impl WeakSignalsPage {
-    /// Whether the page is still there.
-    pub fn is_mapped(&self) -> bool {
-        self.0.strong_count() > 0
-    }
-
-    /// The page, if it is still there.
-    pub fn upgrade(&self) -> Option<SignalsPage> {
-        self.0.upgrade().map(SignalsPage::new)
-    }
-}
-
-impl SignalsPage {
-    fn new(region: Arc<Region>) -> SignalsPage {
-        SignalsPage { signals: region.map.as_ptr().cast(), region }
-    }
-
-    /// A handle for another thread.
-    pub fn downgrade(&self) -> WeakSignalsPage {
-        WeakSignalsPage(Arc::downgrade(&self.region))
-    }
-
-    /// Creates zeroed signals, and the descriptor for the peer.
-    pub fn create() -> io::Result<(SignalsPage, OwnedFd)> {
-        let (region, fd) = Region::create("ringway-signals", size_of::<Signals>(), Access::ReadWrite)?;
-        Ok((SignalsPage::new(Arc::new(region)), fd))
-    }
-
-    /// Maps the signals that the peer created.
-    pub fn open(fd: OwnedFd) -> io::Result<SignalsPage> {
-        // SAFETY: This type never calls `bytes_mut`.
-        let mut region = unsafe { Region::open(fd, Access::ReadWrite) }?;
-        if region.size() < size_of::<Signals>() {
-            return Err(io::Error::other("the signals region is too small"));
-        }
-        region.withhold(true)?;
-        Ok(SignalsPage::new(Arc::new(region)))
-    }
-}
-
-impl Deref for SignalsPage {
-    type Target = Signals;
-
-    #[inline(always)]
-    fn deref(&self) -> &Signals {
-        // SAFETY: `self` keeps the mapping, which is page-aligned, writable and large enough. `Signals` is made of
-        // atomics alone, so any bytes are valid and concurrent writes are allowed.
-        unsafe { &*self.signals }
-    }
-}
-
-/// An array of atomic words, in a region that both sides can write.
-pub struct Words(Region);
-
-impl Words {
-    /// Creates `count` zeroed words, and the descriptor for the peer.
-    pub fn create(name: &str, count: usize) -> io::Result<(Words, OwnedFd)> {
-        let (region, fd) = Region::create(name, count * size_of::<u64>(), Access::ReadWrite)?;
-        Ok((Words(region), fd))
-    }
-
-    /// Maps the words that the peer created.
-    pub fn open(fd: OwnedFd) -> io::Result<Words> {
-        // SAFETY: This type never calls `bytes_mut`.
-        unsafe { Region::open(fd, Access::ReadWrite) }.map(Words)
-    }
-
-    /// The number of words.
-    pub fn count(&self) -> usize {
-        self.0.size() / size_of::<u64>()
-    }
-
-    /// Loads a word with Acquire ordering.
-    #[inline(always)]
-    pub fn load_acquire(&self, index: usize) -> u64 {
-        self.0.load_acquire(index * size_of::<u64>())
-    }
-
-    /// Stores a word.
-    #[inline(always)]
-    pub fn store(&mut self, index: usize, value: u64, ordering: Ordering) {
-        self.0.store(index * size_of::<u64>(), value, ordering);
     }
 }
 
