@@ -37,6 +37,8 @@ pub mod properties;
 pub mod shm;
 #[doc(hidden)]
 pub mod table;
+#[doc(hidden)]
+pub use client::HostedRouter;
 
 pub use client::{
     Batch, Claim, ConnectOptions, Connection, Consumer, Delivery, Envelope, ExplicitConsumer, ExplicitDelivery, Getter,

@@ -1,11 +1,12 @@
 //! What the broker needs of the machine: a clock, a disk and threads. A simulation has its own.
 
+use super::shared_router::{SharedRouter, or_abort};
 use crate::queue::Clock;
 use crate::router::{Porch, Router};
 use crate::store::{Opening, RealDisk, Store, StoreError};
 use ringway_ipc::WaitStrategy;
+use std::cell::OnceCell;
 use std::io;
-use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -32,7 +33,11 @@ pub trait Host {
 }
 
 /// The real machine, with a thread for each router and one for the store.
-pub struct Threads(pub WaitStrategy);
+pub struct Threads {
+    pub wait: WaitStrategy,
+    /// Where the first router is put, if other threads may turn it too.
+    pub shared: Option<OnceCell<Arc<SharedRouter>>>,
+}
 
 impl Host for Threads {
     fn clock(&self) -> Clock {
@@ -51,24 +56,38 @@ impl Host for Threads {
     fn run_router(
         &self,
         index: usize,
-        router: Router,
+        mut router: Router,
         porch: Arc<Porch>,
         core: Option<usize>,
     ) -> io::Result<Ending<()>> {
-        let wait = self.0;
-        let thread = thread::Builder::new().name(format!("router-{index}")).spawn(move || {
-            if let Some(id) = core.filter(|&id| !core_affinity::set_for_current(core_affinity::CoreId { id })) {
-                tracing::warn!("a router could not be pinned to core {id}, and runs unpinned");
-            }
-            // Without one of its routers, a daemon would look alive and route nothing.
-            if std::panic::catch_unwind(AssertUnwindSafe(|| router.run(&porch, wait))).is_err() {
-                std::process::abort();
-            }
-        })?;
-        Ok(Box::new(|| drop(thread.join())))
+        let wait = self.wait;
+        let Some(place) = self.shared.as_ref().filter(|_| index == 0) else {
+            let thread = spawn_router(index, core, move || router.run(&porch, wait, || true))?;
+            return Ok(Box::new(|| drop(thread.join())));
+        };
+        let shared = Arc::new(SharedRouter::new(router, &porch)?);
+        let standing_by = place.get_or_init(|| shared.clone()).clone();
+        let thread = spawn_router(index, core, move || standing_by.stand_by(&porch, wait))?;
+        Ok(Box::new(move || {
+            shared.end();
+            drop(thread.join());
+        }))
     }
 
     fn park(&self, limit: Option<Duration>) {
         limit.map_or_else(thread::park, thread::park_timeout);
     }
+}
+
+fn spawn_router(
+    index: usize,
+    core: Option<usize>,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
+    thread::Builder::new().name(format!("router-{index}")).spawn(move || {
+        if let Some(id) = core.filter(|&id| !core_affinity::set_for_current(core_affinity::CoreId { id })) {
+            tracing::warn!("a router could not be pinned to core {id}, and runs unpinned");
+        }
+        or_abort(run);
+    })
 }

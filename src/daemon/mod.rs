@@ -5,6 +5,7 @@ mod clients;
 mod connection;
 mod consumers;
 mod cores;
+mod embedded;
 mod expiry;
 mod fleet;
 mod host;
@@ -12,8 +13,10 @@ mod listener;
 mod loans;
 mod queues;
 mod reports;
+mod shared_router;
 mod storage;
 
+pub use embedded::Embedded;
 #[cfg(test)]
 pub(crate) use host::{Ending, Host};
 
@@ -61,14 +64,14 @@ pub struct Daemon {
 impl Daemon {
     /// Takes the socket and the data directory, and starts the routers. Clients are answered once [`Daemon::serve`] runs.
     pub fn bind(settings: Settings) -> Result<Daemon, StartError> {
+        Daemon::bind_on(Rc::new(host::Threads { wait: settings.wait, shared: None }), settings)
+    }
+
+    fn bind_on(host: Rc<host::Threads>, settings: Settings) -> Result<Daemon, StartError> {
         check(&settings)?;
         let listener = Listener::bind(&settings.socket, settings.socket_group)?;
         let (report_fault, faults) = mpsc::unbounded_channel();
-        Ok(Daemon {
-            listener,
-            broker: Broker::start(&settings, Rc::new(host::Threads(settings.wait)), &report_fault)?,
-            faults,
-        })
+        Ok(Daemon { listener, broker: Broker::start(&settings, host, &report_fault)?, faults })
     }
 
     /// Adds what a RabbitMQ definitions file declares: all of it or, on an error, none.

@@ -11,10 +11,10 @@ use std::time::Duration;
 const BLOCKED_TICK: Duration = Duration::from_millis(20);
 
 impl Router {
-    /// Runs until [`Router::stop`].
-    pub fn run(mut self, porch: &Porch, wait: WaitStrategy) {
+    /// Runs until [`Router::stop`], or until `goes_on` fails. Whoever makes it fail then rings a doorbell.
+    pub fn run(&mut self, porch: &Porch, wait: WaitStrategy, goes_on: impl Fn() -> bool) {
         let mut backoff = Backoff::new(wait);
-        while !self.stopping {
+        while !self.stopping && goes_on() {
             if self.turn() {
                 backoff.reset();
                 if std::mem::take(&mut self.congested) {
@@ -24,6 +24,11 @@ impl Router {
                 backoff.reset();
             }
         }
+    }
+
+    /// Whether it must not be turned again.
+    pub fn has_stopped(&self) -> bool {
+        self.stopping
     }
 
     /// Whether a job, a frame or a confirm is held up by a link. No doorbell says when that ends.

@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::common::{Daemon, Process, counts, drain_text, eventually, receive};
+use crate::common::{Daemon, Place, Process, counts, drain_text, eventually, receive};
 use ringway_ipc::{Connection, Error};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use std::io::Read;
@@ -15,36 +15,45 @@ use std::time::Duration;
 
 const ROLE: &str = "RINGWAY_TEST_FORKS";
 
-/// In the test's own process, runs `parent` and exits. In the harness, starts that process, with a daemon.
-fn in_own_process(test: &str, parent: impl FnOnce()) -> (Daemon, Process) {
+/// In a test's own process, runs `body` and exits.
+pub fn if_in_own_process(body: impl FnOnce()) {
     if std::env::var_os(ROLE).is_some() {
-        parent();
+        body();
         std::process::exit(0);
     }
-    let daemon = Daemon::start(&[]);
+}
+
+/// Starts a test's own process, pointed at the socket of `place`.
+pub fn start_own_process(test: &str, place: &Place) -> Process {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &format!("forking::{test}"), "--nocapture", "--test-threads=1"]);
-    let process =
-        Process::spawn(command.env(ROLE, "1").env("RINGWAY_SOCKET", daemon.place.socket()).stdin(Stdio::piped()));
+    command.args(["--exact", test, "--nocapture", "--test-threads=1"]);
+    Process::spawn(command.env(ROLE, "1").env("RINGWAY_SOCKET", place.socket()).stdin(Stdio::piped()))
+}
+
+/// In the test's own process, runs `parent` and exits. In the harness, starts that process, with a daemon.
+fn in_own_process(test: &str, parent: impl FnOnce()) -> (Daemon, Process) {
+    if_in_own_process(parent);
+    let daemon = Daemon::start(&[]);
+    let process = start_own_process(&format!("forking::{test}"), &daemon.place);
     (daemon, process)
 }
 
 /// The child's id in the parent, and `None` in the child.
-fn fork() -> Option<Pid> {
+pub fn fork() -> Option<Pid> {
     // SAFETY: The child uses only the allocator, which the C library keeps usable, and the client.
     let pid = unsafe { libc::fork() };
     assert!(pid >= 0);
     Pid::from_raw(pid)
 }
 
-fn finish_child(run: impl FnOnce()) -> ! {
+pub fn finish_child(run: impl FnOnce()) -> ! {
     let failed = catch_unwind(AssertUnwindSafe(run)).is_err();
     // SAFETY: It only ends the process.
     unsafe { libc::_exit(failed.into()) }
 }
 
 #[track_caller]
-fn expect_success(child: Pid) {
+pub fn expect_success(child: Pid) {
     assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
 }
 

@@ -29,6 +29,7 @@ mod conformance;
 mod consuming;
 mod daemon_death;
 mod durability;
+mod embedding;
 mod errors;
 mod fan_out;
 mod forking;

@@ -2,6 +2,7 @@
 
 use super::dialer::Dialer;
 use super::session::unexpected;
+use super::wait::HostedRouter;
 use super::{Consumer, Publisher, Route};
 use crate::control::{Reply, Request};
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
@@ -26,6 +27,7 @@ pub struct ConnectOptions {
     pub(super) wait: WaitStrategy,
     pub(super) timeout: Duration,
     pub(super) reconnect: Option<Duration>,
+    pub(super) hosted: Option<Arc<dyn HostedRouter>>,
 }
 
 impl Default for ConnectOptions {
@@ -38,6 +40,7 @@ impl Default for ConnectOptions {
             wait: Default::default(),
             timeout: DEFAULT_TIMEOUT,
             reconnect: None,
+            hosted: None,
         }
     }
 }
@@ -77,6 +80,12 @@ impl ConnectOptions {
     /// The first connection is not waited for.
     pub fn reconnect(self, timeout: Duration) -> Self {
         ConnectOptions { reconnect: Some(timeout), ..self }
+    }
+
+    /// Has publishers and consumers turn `router` while they wait. For an embedded daemon's use.
+    #[doc(hidden)]
+    pub fn turning(self, router: Arc<dyn HostedRouter>) -> Self {
+        ConnectOptions { hosted: Some(router), ..self }
     }
 
     /// Connects.

@@ -33,6 +33,7 @@ pub use publisher::{Batch, Claim, Publisher};
 pub use requester::{Pending, Requester};
 pub use route::Route;
 pub use tags::Tag;
+pub use wait::HostedRouter;
 
 /// No lock here guards anything that a panic could leave half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

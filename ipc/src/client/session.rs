@@ -2,7 +2,7 @@
 
 use super::borrowed::MappedPools;
 use super::channel::{Channel, Incoming};
-use super::wait::Deadline;
+use super::wait::{Deadline, HostedRouter};
 use super::watch::Watch;
 use super::{ConnectOptions, lock};
 use crate::control::{self, Hello, Reply, Request};
@@ -48,6 +48,7 @@ pub struct Session {
     pub max_message_bytes: usize,
     pub fence: Fence,
     pub wait: WaitStrategy,
+    pub hosted: Option<Arc<dyn HostedRouter>>,
 }
 
 /// Where callers take turns. Unlike a lock, it can be waited for with a timeout.
@@ -77,6 +78,7 @@ impl Session {
             max_message_bytes: 0,
             fence: Fence::available(),
             wait: options.wait,
+            hosted: options.hosted.clone(),
         };
         Limit::check_name(&options.vhost)?;
         Limit::check_name(&options.name)?;
@@ -140,6 +142,7 @@ impl Session {
     fn exchange(&self, request: &mut Option<AlignedVec>, timeout: Duration) -> Result<(Reply, Vec<OwnedFd>)> {
         self.check_alive()?;
         let (socket, mut deadline) = (self.watch.socket()?, Deadline::after(timeout));
+        self.hosted.iter().for_each(|router| router.stand_aside());
         let mut channel = self.take_channel(&mut deadline)?;
         let outcome = self.converse(&mut channel, socket, request, &mut deadline);
         let mut desk = lock(&self.desk);

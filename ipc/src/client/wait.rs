@@ -4,6 +4,7 @@ use super::session::Session;
 use crate::shm::backoff::{Backoff, Snooze};
 use crate::shm::os;
 use crate::shm::signals::{self, Fence, SleepFlag, Sleeper};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Something to wait for.
@@ -12,6 +13,14 @@ pub trait Condition {
     fn holds(&self) -> bool;
     /// The flags through which the router ends the wait.
     fn flags(&self) -> impl ExactSizeIterator<Item = &SleepFlag>;
+}
+
+/// A router in this process, which a thread that waits can turn instead of only polling.
+pub trait HostedRouter: Send + Sync + std::panic::RefUnwindSafe + std::fmt::Debug {
+    /// Does a bounded amount of its work, without waiting. Returns whether there was any.
+    fn turn(&self) -> bool;
+    /// Leaves it to its own thread, as the caller is about to block.
+    fn stand_aside(&self);
 }
 
 /// A point in time that is worked out only once a wait has gone on for a while, as reading the
@@ -45,11 +54,12 @@ impl Deadline {
 /// One handle's way of waiting.
 pub struct Waiter {
     pub backoff: Backoff,
+    hosted: Option<Arc<dyn HostedRouter>>,
 }
 
 impl Waiter {
     pub fn new(session: &Session) -> Waiter {
-        Waiter { backoff: Backoff::new(session.wait) }
+        Waiter { backoff: Backoff::new(session.wait), hosted: session.hosted.clone() }
     }
 
     /// Returns true when `condition` holds, and false at the deadline.
@@ -57,10 +67,14 @@ impl Waiter {
     pub fn wait(&mut self, condition: &impl Condition, deadline: &mut Deadline) -> bool {
         self.backoff.reset();
         while !condition.holds() {
+            if self.hosted.as_ref().is_some_and(|router| router.turn()) && condition.holds() {
+                break;
+            }
             let now = match self.backoff.snooze() {
                 Snooze::Poll => continue,
                 Snooze::PollAt(now) => now,
                 Snooze::Sleep => {
+                    self.hosted.iter().for_each(|router| router.stand_aside());
                     // Whatever each connection agreed on, the best that this process can do covers it.
                     signals::sleep(&mut Asleep { condition, deadline }, Fence::available(), Duration::MAX);
                     Instant::now()
