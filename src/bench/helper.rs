@@ -1,11 +1,8 @@
 //! Further processes of this same program, which end with the one that started them.
 
-use crate::daemon::Daemon;
-use crate::settings::{Cores, Settings};
 use anyhow::{Context, Result, ensure};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 /// A child that is told to end by its standard input closing, which also happens if its parent is killed.
@@ -30,6 +27,11 @@ impl Helper {
         Ok(line.trim_end_matches('\n').into())
     }
 
+    pub fn write_line(&mut self, line: &str) -> Result<()> {
+        let written = self.child.stdin.as_mut().context("no pipe")?.write_all(format!("{line}\n").as_bytes());
+        written.with_context(|| format!("process {} ended early", self.child.id()))
+    }
+
     /// Waits for it to end by itself, and returns the rest of its output.
     pub fn finish(mut self) -> Result<String> {
         let mut output = String::new();
@@ -44,35 +46,5 @@ impl Drop for Helper {
     fn drop(&mut self) {
         // This closes its standard input first.
         let _ = self.child.wait();
-    }
-}
-
-/// A daemon of this run's own, in another process.
-pub struct PrivateDaemon {
-    pub socket: PathBuf,
-    _process: Helper,
-}
-
-impl PrivateDaemon {
-    /// Without `core`, its router takes the one that `ringway serve` would.
-    pub fn start(core: Option<usize>) -> Result<PrivateDaemon> {
-        let core = core.map(|core| core.to_string());
-        let mut process = Helper::start(["bench", "daemon"].into_iter().chain(core.as_deref()))?;
-        Ok(PrivateDaemon { socket: process.read_line()?.into(), _process: process })
-    }
-
-    /// The other side of `start`: default settings, in a temporary directory, until standard input closes.
-    pub fn serve(core: Option<usize>) -> Result<()> {
-        let directory = tempfile::Builder::new().prefix("ringway-").tempdir()?;
-        let socket = directory.path().join("socket");
-        let cores = core.map_or(Cores::Automatic, |core| Cores::Listed(vec![core]));
-        let data_dir = Some(directory.path().join("data"));
-        let daemon = Daemon::bind(Settings { socket: socket.clone(), data_dir, cores, ..Settings::default() })?;
-        crate::cli::output::print(&format!("{}\n", socket.display()))?;
-        let parent_gone = async {
-            let _ = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink())).await;
-        };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(daemon.serve(parent_gone))?)
     }
 }

@@ -1,6 +1,6 @@
 //! One message in flight, timed from each send to the next.
 
-use super::payload::{self, Check, LAST};
+use super::payload::{Check, LAST};
 use super::throughput::send;
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
@@ -37,10 +37,10 @@ impl Player {
     /// Returns the round trips, in nanoseconds. The clock is read while the message is in flight,
     /// so that reading it adds next to nothing.
     #[inline(never)]
-    pub fn ping(&mut self, duration: Duration) -> Result<Histogram<u64>> {
+    pub fn ping(&mut self, warm_up: Duration, duration: Duration) -> Result<Histogram<u64>> {
         let mut round_trips = Histogram::new_with_max(2 * PATIENCE.as_nanos() as u64, 3)?;
         let mut previous = Instant::now();
-        let from = previous + payload::warm_up(duration);
+        let from = previous + warm_up;
         let until = from + duration;
         while !self.check.done() {
             let flag = if previous >= until { LAST } else { 0 };

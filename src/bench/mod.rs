@@ -1,17 +1,27 @@
-//! `ringway bench`: real processes, a private daemon with default settings, and every message checked.
+//! `ringway bench`: real processes, a daemon with default settings, and every message checked.
 
+mod command;
+mod cores;
 mod helper;
 mod latency;
+mod machine;
+mod open_loop;
 mod payload;
+mod peer;
 mod placement;
-mod run;
+mod report;
+mod samples;
+mod stage;
 mod throughput;
 mod traffic;
 mod workers;
 
-pub use helper::{Helper, PrivateDaemon};
-pub use run::{Latency, Throughput};
+pub(crate) use command::Benchmark;
+pub use command::{Latency, Throughput};
+pub use helper::Helper;
+pub use stage::PrivateDaemon;
 
+use crate::cli::Target;
 use anyhow::Result;
 use clap::Subcommand;
 
@@ -19,23 +29,26 @@ use clap::Subcommand;
 #[derive(Subcommand)]
 pub enum Bench {
     /// Deliveries a second from one publishing process to one consuming process
-    Throughput(run::Throughput),
-    /// One-way latency, with one message in flight
-    Latency(run::Latency),
+    Throughput(Box<Throughput>),
+    /// One-way latency, with one message in flight or at a fixed rate
+    Latency(Box<Latency>),
+    /// Compare two results that were saved with --save or --json, and fail if the second is worse
+    Compare(command::Compare),
     #[command(hide = true)]
-    Daemon { core: Option<usize> },
+    Daemon { routers: String },
     #[command(hide = true)]
-    Peer { socket: std::path::PathBuf, role: String },
+    Peer,
 }
 
 impl Bench {
     /// Measures, and prints the result.
-    pub fn run(self) -> Result<()> {
+    pub(crate) fn run(self, target: &Target) -> Result<()> {
         match self {
-            Bench::Throughput(throughput) => throughput.measure()?.print(throughput.common.json),
-            Bench::Latency(latency) => latency.measure()?.print(latency.common.json),
-            Bench::Daemon { core } => PrivateDaemon::serve(core),
-            Bench::Peer { socket, role } => run::play(&socket, serde_json::from_str(&role)?),
+            Bench::Throughput(throughput) => throughput.run(target),
+            Bench::Latency(latency) => latency.settled().run(target),
+            Bench::Compare(compare) => compare.run(),
+            Bench::Daemon { routers } => PrivateDaemon::serve(serde_json::from_str(&routers)?),
+            Bench::Peer => peer::play(),
         }
     }
 }

@@ -5,6 +5,7 @@ use super::traffic::{EXCHANGE, Traffic};
 use anyhow::{Context, Result, ensure};
 use ringway_ipc::shm::frame::MAX_INLINE_BYTES;
 use ringway_ipc::{Connection, Consumer, Envelope, Publisher};
+use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
 /// The most that one consumer is read before the next gets its turn.
@@ -13,11 +14,12 @@ const MESSAGES_PER_POLL: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What the publisher sends.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Load {
     pub traffic: Traffic,
     pub size: usize,
     pub batch: usize,
+    pub warm_up: Duration,
     pub duration: Duration,
     /// Whether bodies are written and read in place, in loaned buffers.
     pub loan: bool,
@@ -184,9 +186,7 @@ impl Load {
         let Load { size, batch, .. } = *self;
         let between_clock_reads =
             ((1 << 20) / size).clamp(1, self.in_flight.unwrap_or(usize::MAX).min(4096)).div_ceil(batch);
-        for (duration, flag, times) in
-            [(payload::warm_up(self.duration), START, 1), (self.duration, LAST, self.last_messages)]
-        {
+        for (duration, flag, times) in [(self.warm_up, START, 1), (self.duration, LAST, self.last_messages)] {
             let until = Instant::now() + duration;
             while Instant::now() < until {
                 if batch == 1 {

@@ -1,4 +1,4 @@
-//! The topology of a throughput run and the messages that fit it, both drawn from a fixed seed.
+//! The topology of a run and the messages that fit it, both drawn from a fixed seed.
 //!
 //! The keyed workloads imitate market data: `region.venue.symbol.kind.account`. Four bindings share
 //! each symbol and lead to the same group of queues, so a message may match several bindings but
@@ -7,6 +7,7 @@
 use anyhow::Result;
 use foldhash::HashSet;
 use ringway_ipc::{Binding, Connection, ExchangeType, Properties, Table};
+use serde::{Deserialize, Serialize};
 
 pub const EXCHANGE: &str = "bench";
 /// Direct, topic and headers traffic is spread over this many groups of queues.
@@ -19,11 +20,20 @@ const HEADER_FIELDS: usize = 4;
 const SHAPES: [&[u8; 5]; 10] =
     [b"# ==*", b"=====", b"**==*", b"=====", b"=*=# ", b"=====", b"===# ", b"*==*=", b"=====", b"**=# "];
 
+#[derive(Clone, Copy, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Direct,
+    Topic,
+    Fanout,
+    Headers,
+}
+
 /// What the user asked for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Traffic {
     /// `None` is one prepared route.
-    pub exchange: Option<ExchangeType>,
+    pub exchange: Option<Kind>,
     pub bindings: usize,
     pub keys: usize,
     /// The queues in each group.
@@ -47,7 +57,12 @@ fn fields(binding: usize, random: &mut fastrand::Rng) -> [String; 5] {
 
 impl Traffic {
     fn kind(&self) -> ExchangeType {
-        self.exchange.unwrap_or(ExchangeType::Fanout)
+        match self.exchange {
+            Some(Kind::Direct) => ExchangeType::Direct,
+            Some(Kind::Topic) => ExchangeType::Topic,
+            Some(Kind::Headers) => ExchangeType::Headers,
+            Some(Kind::Fanout) | None => ExchangeType::Fanout,
+        }
     }
 
     /// Each message reaches every queue of one group.

@@ -1,9 +1,9 @@
 //! Competing consumers, each a process that acknowledges every message by itself.
 
+use super::machine::now_ns;
 use super::payload::{self, LAST, START};
 use anyhow::{Context, Result, ensure};
 use ringway_ipc::ExplicitConsumer;
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ impl Tally {
         assert!(sequence > self.latest, "message repeated or out of order");
         (self.count, self.sum, self.latest) = (self.count + 1, self.sum.wrapping_add(sequence), sequence);
         if sequence != word {
-            let mark = Duration::try_from(clock_gettime(ClockId::Monotonic)).ok().map(|now| (sequence, now));
+            let mark = Some((sequence, Duration::from_nanos(now_ns())));
             *if word & START != 0 { &mut self.start } else { &mut self.end } = mark;
         }
     }

@@ -1,7 +1,8 @@
 //! `ringway demo`: a small topology, real processes, and the speed of this machine.
 
+use super::Target;
 use super::output::{self, print};
-use crate::bench::{Helper, Latency, PrivateDaemon, Throughput};
+use crate::bench::{Benchmark, Helper, Latency, PrivateDaemon, Throughput};
 use anyhow::Result;
 use clap::Parser;
 use ringway_ipc::{Binding, Connection, Exchange, ExchangeType, Table};
@@ -13,14 +14,15 @@ const CATCH_ALL: &str = "unmatched";
 const KEYS: [&str; 5] =
     ["eu.order.created", "eu.payment.failed", "us.payment.settled", "us.login.failed", "asia.order.created"];
 
-pub fn run() -> Result<()> {
+pub fn run(target: &Target) -> Result<()> {
     print(&route_the_example()?)?;
     print("\nSpeed on this machine, with 32-byte messages between processes:\n")?;
     let report = |label: &str, summary: String| print(&format!("  {label:<27} {summary}\n"));
-    let throughput = |options: &[&str]| Throughput::parse_from([&["", "--seconds=0.5"], options].concat()).measure();
-    report("one prepared route", throughput(&[])?.summary)?;
-    report("topic, 1,000 bindings", throughput(&["--exchange=topic"])?.summary)?;
-    report("through the router", Latency::parse_from(["", "--seconds=0.5"]).measure()?.summary)?;
+    let throughput =
+        |options: &[&str]| Throughput::parse_from([&["", "--seconds=0.5"], options].concat()).summary(target);
+    report("one prepared route", throughput(&[])?)?;
+    report("topic, 1,000 bindings", throughput(&["--exchange=topic"])?)?;
+    report("through the router", Latency::parse_from(["", "--seconds=0.5"]).summary(target)?)?;
     if cfg!(debug_assertions) {
         output::warn("this is a debug build, which is several times slower: use `cargo run --release -- demo`");
     }
@@ -28,7 +30,7 @@ pub fn run() -> Result<()> {
 }
 
 fn route_the_example() -> Result<String> {
-    let daemon = PrivateDaemon::start(None)?;
+    let daemon = PrivateDaemon::start(&Default::default())?;
     let connection = Connection::options().socket(&daemon.socket).open()?;
     let arguments = Table::new().with("alternate-exchange", CATCH_ALL)?;
     connection.declare_exchange(Exchange { arguments, ..Exchange::new("events", ExchangeType::Topic) })?;

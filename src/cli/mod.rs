@@ -3,7 +3,7 @@
 mod consume;
 mod content;
 mod declare;
-mod definitions;
+pub(crate) mod definitions;
 mod demo;
 mod explain;
 mod get;
@@ -18,7 +18,7 @@ mod publish;
 mod queue_rules;
 mod request;
 mod serve;
-mod values;
+pub(crate) mod values;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
@@ -79,26 +79,26 @@ enum Command {
     Request(request::Request),
     /// Route a small example between real processes, and show this machine's speed
     Demo,
-    /// Measure throughput or latency, on a private daemon
+    /// Measure throughput or latency, or compare two results
     #[command(subcommand)]
     Bench(crate::bench::Bench),
 }
 
 /// Which daemon a command is for, and which of its virtual hosts.
 #[derive(Args)]
-struct Target {
+pub(crate) struct Target {
     /// The daemon's socket [default: $RINGWAY_SOCKET, or else /tmp/ringway-UID/ringway.sock]
     #[arg(long, global = true, value_name = "PATH", help_heading = "Connection")]
-    socket: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
     /// The virtual host
     #[arg(long, global = true, value_name = "NAME", default_value = ROOT_VHOST, help_heading = "Connection")]
-    vhost: String,
+    pub vhost: String,
 }
 
 const ROOT_VHOST: &str = "/";
 
 impl Target {
-    fn socket(&self) -> PathBuf {
+    pub fn socket(&self) -> PathBuf {
         self.socket.clone().unwrap_or_else(ringway_ipc::control::default_socket)
     }
 
@@ -133,8 +133,8 @@ impl Command {
             Command::Consume(consume) => consume.run(target),
             Command::Get(get) => get.run(target),
             Command::Request(request) => request.run(target),
-            Command::Demo => demo::run(),
-            Command::Bench(bench) => bench.run(),
+            Command::Demo => demo::run(target),
+            Command::Bench(bench) => bench.run(target),
         }
     }
 }

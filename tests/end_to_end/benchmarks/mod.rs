@@ -1,5 +1,9 @@
 //! `bench` and `demo` work and tidy up. How fast they go is not for tests to judge.
 
+mod fixed_rate;
+mod reports;
+mod running_daemon;
+
 use crate::common::{BINARY, Outcome, Process, assert_mentions, eventually};
 use serde_json::Value;
 use std::process::Command;
@@ -37,6 +41,7 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
         "--size 3000000",
         "--persistent --in-flight 50 --fanout 2",
         "--workers 3",
+        "--routers 2 --fanout 2 --cores none --warmup 0",
         "--loan --size 1000000 --fanout 3",
         "--size 17000000",
         "--exchange direct --bindings 1 --keys 5",
@@ -50,11 +55,32 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
 
 #[test]
 fn latency_percentiles_are_in_order() {
-    for path in ["loop", "relay"] {
+    for path in ["loop", "relay", "oneway", "loop --wait spin", "relay --cores none --size 1KiB"] {
         let figures = figures(&format!("latency --path {path}"));
         let percentiles = ["p50_ns", "p99_ns", "p999_ns", "max_ns"].map(|name| figures[name].as_u64().unwrap());
         assert!(percentiles[0] > 0 && percentiles.is_sorted(), "{figures}");
     }
+}
+
+#[test]
+fn flags_that_cannot_be_met_are_refused() {
+    for (flags, cause) in [
+        ("--rate 0", "from 1 to"),
+        ("--rate NaN", "from 1 to"),
+        ("--size 32,4", "from 8 to"),
+        ("--path relay --rate 10", "ping-pong"),
+        ("--path relay --fanout 2", "ping-pong"),
+        ("--path loop --publishers 2", "--path oneway"),
+        ("--traffic steady --burst 5", "--traffic bursty"),
+        ("--scenario feed --fanout 2", "--fanout"),
+        ("--existing --definitions file --to x", "--existing"),
+    ] {
+        let outcome = run(&format!("bench latency {flags}"));
+        assert_eq!(outcome.status.code(), Some(2), "{flags}");
+        assert_mentions(outcome.stderr, &[cause]);
+    }
+    run("bench latency --consumers 2").fails(&["--consumers is 2", "--fanout"]);
+    run("bench latency --cores 0,0").fails(&["three of the allowed cores"]);
 }
 
 #[test]

@@ -1,0 +1,258 @@
+//! `bench latency`.
+
+use super::Benchmark;
+use super::flags::{Common, Shape, count, number};
+use crate::bench::cores::{Layout, on_core};
+use crate::bench::latency::{Player, QUEUES};
+use crate::bench::machine::Conditions;
+use crate::bench::open_loop::{FEED, OpenLoop, Routes, Schedule};
+use crate::bench::peer::{Peer, Role};
+use crate::bench::report::{Format, Interval, Measured, Point};
+use crate::bench::samples::Samples;
+use crate::bench::stage::Address;
+use crate::cli::values::{self, Field};
+use crate::cli::{Target, definitions, output};
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+use clap::{Parser, ValueEnum};
+use serde::{Serialize, Serializer};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::SystemTime;
+
+const EXAMPLES: &str = "Examples:
+  ringway bench latency
+  ringway bench latency --rate 10k,100k,1M,5M --repeat 3 --html report.html
+  ringway bench latency --scenario feed --seconds 10
+  ringway bench latency --definitions definitions.json --to orders --key eu.created";
+const DEFAULT_RATE: u64 = 100_000;
+/// The gaps are then several times as long as it takes routers and consumers to fall asleep.
+const SPARSE_RATE: u64 = 100;
+const FEED_RATE: u64 = 20_000;
+const DEFAULT_BURST: usize = 100;
+
+/// The way that a timed message goes.
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum LatencyPath {
+    /// One client, through the router on another core, back to its own queue: the whole trip
+    Loop,
+    /// Ping-pong between two unpinned clients through the daemon: half the round trip
+    Relay,
+    /// Publisher, router and consumer as three processes, at a fixed rate, timed by the shared clock
+    Oneway,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Rhythm {
+    /// Evenly spaced
+    Steady,
+    /// --burst messages at once, at the same average rate
+    Bursty,
+    /// Irregular, and by default 100 a second, so that each finds the router asleep
+    Sparse,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Scenario {
+    /// One topic feed, five consumer processes, and a quiet second before each busy one
+    Feed,
+}
+
+fn rate(text: &str) -> Result<u64> {
+    let scaled = |(suffix, scale)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
+    let rate = [("k", 1e3), ("M", 1e6), ("", 1.0)].into_iter().find_map(scaled);
+    let rate = rate.filter(|rate| (1.0..=1e9).contains(rate));
+    Ok(rate.context("give messages a second from 1 to 1000M, such as 500, 20k or 1.5M")?.round() as u64)
+}
+
+fn path_as_text<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
+}
+
+fn fields_as_map<S: Serializer>(fields: &[Field], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(fields.iter().map(|field| (&field.key, &field.value)))
+}
+
+#[derive(Parser, Serialize)]
+#[command(after_help = EXAMPLES)]
+pub struct Latency {
+    /// The way that a message goes [default: loop, or oneway if there are several clients]
+    #[arg(long)]
+    path: Option<LatencyPath>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    common: Common,
+    /// Send this many messages a second, and time each from when it was due. A list, such as 10k,1M, is a sweep
+    /// [default: one message in flight, or 100k if another flag needs a rate]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = rate, help_heading = "Fixed rate")]
+    #[serde(skip)]
+    rate: Vec<u64>,
+    /// How the messages are spaced [default: steady]
+    #[arg(long, value_name = "HOW", help_heading = "Fixed rate")]
+    traffic: Option<Rhythm>,
+    /// The messages in each burst of bursty traffic [default: 100]
+    #[arg(long, value_name = "N", value_parser = count(1..=1_000_000), help_heading = "Fixed rate")]
+    burst: Option<usize>,
+    /// Stay quiet this long before each measured second, and report the first message after that
+    #[arg(long, value_name = "S", value_parser = number(0.001..=3600.0), help_heading = "Fixed rate")]
+    pause: Option<f64>,
+    /// The publishing processes, which share the rate
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=256), help_heading = "Fixed rate")]
+    publishers: usize,
+    /// The consuming processes, which share out the queues
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=256), help_heading = "Fixed rate")]
+    consumers: usize,
+    /// A workload like real use
+    #[arg(long, conflicts_with_all = ["exchange", "fanout", "consumers", "definitions"], help_heading = "Fixed rate")]
+    scenario: Option<Scenario>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    shape: Shape,
+    /// Route through this RabbitMQ definitions file, and consume every queue that the messages reach
+    #[arg(long, value_name = "FILE", requires = "to", conflicts_with_all = ["exchange", "fanout", "existing"], help_heading = "Routing")]
+    #[serde(serialize_with = "path_as_text")]
+    definitions: Option<PathBuf>,
+    /// The exchange of that file to publish to
+    #[arg(long, value_name = "EXCHANGE", requires = "definitions", help_heading = "Routing")]
+    to: Option<String>,
+    /// A routing key for that exchange. With several, each message draws one
+    #[arg(long, requires = "definitions", help_heading = "Routing")]
+    key: Vec<String>,
+    /// A header for each message to that exchange
+    #[arg(long, value_name = "K=V", requires = "definitions", help_heading = "Routing")]
+    #[serde(serialize_with = "fields_as_map")]
+    header: Vec<Field>,
+    /// Write the percentiles, in microseconds, as HdrHistogram's plotter reads them. A sweep writes a file for each case
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    #[serde(skip)]
+    hgrm: Option<PathBuf>,
+    /// Write an HdrHistogram interval log, in nanoseconds
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    #[serde(skip)]
+    hlog: Option<PathBuf>,
+    /// The definitions are read once, as they may come from a pipe.
+    #[arg(skip)]
+    #[serde(skip)]
+    definitions_text: OnceLock<String>,
+}
+
+fn refuse(message: &str) -> ! {
+    clap::Error::raw(ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+}
+
+impl Latency {
+    /// Fills in the defaults that depend on other flags. Exits if the flags contradict each other.
+    pub fn settled(mut self) -> Latency {
+        if self.scenario.is_some() {
+            (self.consumers, self.pause) = (FEED.len(), self.pause.or(Some(1.0)));
+        }
+        let several = self.publishers > 1 || self.consumers > 1;
+        let path = *self.path.get_or_insert(if several { LatencyPath::Oneway } else { LatencyPath::Loop });
+        if several && path != LatencyPath::Oneway {
+            refuse("--publishers, --consumers and --scenario need --path oneway");
+        }
+        let traffic = self.shape.traffic();
+        let routed = traffic.exchange.is_some() || traffic.fanout > 1 || self.definitions.is_some();
+        let timed = !self.rate.is_empty() || self.traffic.is_some() || self.burst.is_some() || self.pause.is_some();
+        if !(routed || timed || path == LatencyPath::Oneway) {
+            return self;
+        }
+        if !matches!(path, LatencyPath::Loop | LatencyPath::Oneway) {
+            refuse("this path is ping-pong on one queue: for a fixed rate or other routing, use --path loop or oneway");
+        }
+        let rhythm = *self.traffic.get_or_insert(if self.burst.is_some() { Rhythm::Bursty } else { Rhythm::Steady });
+        if rhythm == Rhythm::Bursty {
+            self.burst.get_or_insert(DEFAULT_BURST);
+        } else if self.burst.is_some() {
+            refuse("--burst needs --traffic bursty");
+        }
+        if self.rate.is_empty() {
+            self.rate.push(match (rhythm, self.scenario) {
+                (Rhythm::Sparse, _) => SPARSE_RATE,
+                (_, Some(Scenario::Feed)) => FEED_RATE,
+                (_, None) => DEFAULT_RATE,
+            });
+        }
+        self
+    }
+
+    fn ping_pong(&self, size: usize, layout: &Layout, address: &Address) -> Result<(Measured, Conditions)> {
+        let (connection, relayed) = (address.connect()?, self.path == Some(LatencyPath::Relay));
+        QUEUES.iter().try_for_each(|queue| connection.declare_queue(queue).map(drop))?;
+        let mut player = Player::new(&connection, QUEUES[0], QUEUES[usize::from(relayed)], size)?;
+        let _echo = relayed.then(|| Peer::start(address, layout.consumer(0), Role::Echo { size })).transpose()?;
+        Conditions::around(layout, || {
+            let (warm_up, length) = (self.common.warm_up(), self.common.duration());
+            let began = SystemTime::now() + warm_up;
+            let trips = Samples::of(&on_core(layout.publisher(0), || player.ping(warm_up, length))?);
+            let samples = if relayed { trips.halved() } else { trips };
+            Ok(Measured::Latency { intervals: vec![Interval { began, length, samples }], pace: None })
+        })
+    }
+
+    fn schedule(&self, rate: u64) -> Schedule {
+        Schedule {
+            irregular: self.traffic == Some(Rhythm::Sparse),
+            pause_ns: self.pause.map_or(0, |seconds| (seconds * 1e9) as u64),
+            ..Schedule::new(rate, self.burst.unwrap_or(1) as u64, self.common.warm_up(), self.common.duration())
+        }
+    }
+
+    /// Declares the topology. With definitions, `address` moves to their virtual host.
+    fn routes(&self, address: &mut Address, target: &Target) -> Result<Routes> {
+        let connection = address.connect()?;
+        let Some((file, exchange)) = self.definitions.as_ref().zip(self.to.as_ref()) else {
+            return match self.scenario {
+                Some(Scenario::Feed) => Routes::feed(&connection),
+                None => Routes::generate(&connection, self.shape.traffic()),
+            };
+        };
+        let (known, limit) = (self.definitions_text.get().cloned(), connection.max_request_bytes());
+        let text = known.map_or_else(|| definitions::read(file, limit), Ok)?;
+        let report = connection.import(text.clone(), &target.vhost, false);
+        let report = report.with_context(|| definitions::cannot_import(file))?;
+        if self.definitions_text.set(text).is_ok() {
+            report.warnings.iter().for_each(output::warn);
+        }
+        address.vhost.clone_from(&target.vhost);
+        let keys = if self.key.is_empty() { vec![String::new()] } else { self.key.clone() };
+        Routes::follow(&address.connect()?, exchange, keys, values::table_of(&self.header)?)
+    }
+}
+
+impl Benchmark for Latency {
+    const NAME: &str = "latency";
+
+    fn common(&self) -> &Common {
+        &self.common
+    }
+
+    fn points(&self) -> Vec<Point> {
+        let rates = if self.rate.is_empty() { vec![None] } else { self.rate.iter().copied().map(Some).collect() };
+        self.common.size.iter().flat_map(|&size| rates.iter().map(move |&rate| Point { size, rate })).collect()
+    }
+
+    fn layout(&self) -> Result<Layout> {
+        let alone = matches!(self.path, None | Some(LatencyPath::Loop));
+        let mut layout = self.common.layout(self.publishers, if alone { 0 } else { self.consumers })?;
+        if self.path == Some(LatencyPath::Relay) && self.common.cores.is_empty() {
+            (layout.publishers, layout.consumers) = Default::default();
+        }
+        Ok(layout)
+    }
+
+    fn files(&self) -> Vec<(Format, &Option<PathBuf>)> {
+        [self.common.files(), vec![(Format::Percentiles, &self.hgrm), (Format::Log, &self.hlog)]].concat()
+    }
+
+    fn measure(&self, Point { size, rate }: Point, layout: &Layout, target: &Target) -> Result<(Measured, Conditions)> {
+        let mut stage = self.common.stage(layout, target)?;
+        let Some(rate) = rate else { return self.ping_pong(size, layout, &stage.address) };
+        let (routes, schedule) = (self.routes(&mut stage.address, target)?, self.schedule(rate));
+        let run = OpenLoop { address: &stage.address, layout, routes, schedule, size, publishers: self.publishers };
+        if self.path == Some(LatencyPath::Oneway) { run.between_processes(self.consumers) } else { run.in_one_client() }
+    }
+}

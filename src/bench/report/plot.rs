@@ -1,0 +1,109 @@
+//! Line plots with two logarithmic axes, in SVG.
+
+use super::html::escape;
+
+const WIDTH: f64 = 900.0;
+const HEIGHT: f64 = 380.0;
+const LEFT: f64 = 80.0;
+const RIGHT: f64 = WIDTH - 40.0;
+const TOP: f64 = 12.0;
+const BOTTOM: f64 = HEIGHT - 52.0;
+/// Okabe and Ito's, which stay apart for colour-blind readers.
+const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+const DASHES: [&str; 4] = ["none", "8 4", "2 4", "10 4 2 4"];
+
+pub struct Line {
+    pub name: String,
+    /// Lines of one style have the same dashes. Colours repeat with other dashes.
+    pub colour: usize,
+    pub style: usize,
+    pub points: Vec<[f64; 2]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub title: &'static str,
+    pub show: fn(f64) -> String,
+    /// Its ends and marks are powers of this.
+    pub base: f64,
+}
+
+pub struct Plot {
+    pub title: &'static str,
+    pub axes: [Axis; 2],
+    pub lines: Vec<Line>,
+    /// Whether each point is a measurement, to be marked.
+    pub dots: bool,
+}
+
+impl Line {
+    fn colour(&self) -> &'static str {
+        COLOURS[self.colour % COLOURS.len()]
+    }
+
+    fn stroke(&self) -> String {
+        let dashes = DASHES[(self.style + self.colour / COLOURS.len()) % DASHES.len()];
+        format!(r#"fill="none" stroke-width="2" stroke="{}" stroke-dasharray="{dashes}""#, self.colour())
+    }
+}
+
+impl Plot {
+    fn exponent(&self, axis: usize, value: f64) -> f64 {
+        value.max(1.0).log(self.axes[axis].base)
+    }
+
+    /// The lowest and the highest exponent of an axis.
+    fn range(&self, axis: usize) -> [f64; 2] {
+        // A logarithm of an exact power may be off in its last bit.
+        const SLACK: f64 = 1e-9;
+        let exponents =
+            || self.lines.iter().flat_map(|line| &line.points).map(|point| self.exponent(axis, point[axis]));
+        let low = (exponents().reduce(f64::min).unwrap_or(0.0) + SLACK).floor();
+        [low, (exponents().fold(0.0, f64::max) - SLACK).ceil().max(low + 1.0)]
+    }
+
+    pub fn to_html(&self) -> String {
+        let (ranges, [across, up], title) = ([self.range(0), self.range(1)], self.axes, self.title);
+        let place = |axis: usize, value: f64| {
+            let ([low, high], [from, to]) = (ranges[axis], [[LEFT, RIGHT], [BOTTOM, TOP]][axis]);
+            (10.0 * (from + (to - from) * (self.exponent(axis, value) - low) / (high - low))).round() / 10.0
+        };
+        let marks = |axis: usize| {
+            (ranges[axis][0] as i32..=ranges[axis][1] as i32).map(move |power| self.axes[axis].base.powi(power))
+        };
+        let label = |x: f64, y: f64, anchor: &str, text: &str| {
+            format!(r#"<text x="{x}" y="{y}" text-anchor="{anchor}">{}</text>"#, escape(text))
+        };
+
+        let mut svg = String::new();
+        for (x, text) in marks(0).map(|value| (place(0, value), (across.show)(value))) {
+            svg += &format!(r#"<path class="grid" d="M{x} {TOP}V{BOTTOM}"/>"#);
+            svg += &label(x, BOTTOM + 20.0, "middle", &text);
+        }
+        let steps = marks(1).flat_map(|power| [1.0, 2.0, 5.0].map(|step| power * step));
+        let (top, roomy) = (up.base.powf(ranges[1][1]), ranges[1][1] - ranges[1][0] <= 4.0);
+        for value in steps.step_by(if roomy { 1 } else { 3 }).filter(|value| *value < 1.5 * top) {
+            svg += &format!(r#"<path class="grid" d="M{LEFT} {}H{RIGHT}"/>"#, place(1, value));
+            svg += &label(LEFT - 8.0, place(1, value) + 4.0, "end", &(up.show)(value));
+        }
+        svg += &label((LEFT + RIGHT) / 2.0, HEIGHT - 8.0, "middle", across.title);
+        svg += &format!(r#"<g transform="rotate(-90)">{}</g>"#, label(-(TOP + BOTTOM) / 2.0, 14.0, "middle", up.title));
+
+        let mut legend = String::new();
+        for line in &self.lines {
+            let (name, stroke, colour) = (escape(&line.name), line.stroke(), line.colour());
+            let points =
+                String::from_iter(line.points.iter().map(|&[x, y]| format!("{},{} ", place(0, x), place(1, y))));
+            svg += &format!(r#"<polyline {stroke} points="{points}"><title>{name}</title></polyline>"#);
+            for &[x, y] in line.points.iter().filter(|_| self.dots) {
+                let (tip, x, y) = (format!("{name}, {}: {}", (across.show)(x), (up.show)(y)), place(0, x), place(1, y));
+                svg += &format!(r#"<circle cx="{x}" cy="{y}" r="4" fill="{colour}"><title>{tip}</title></circle>"#);
+            }
+            legend += &format!(r#"<li><svg width="30" height="10"><path d="M0 5H30" {stroke}/></svg> {name}</li>"#);
+        }
+        format!(
+            "<h2>{title}</h2>\n<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">{svg}</svg>\n\
+             <ul class=\"legend\">{legend}</ul>\n"
+        )
+    }
+}
