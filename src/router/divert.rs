@@ -9,7 +9,7 @@ use ringway_ipc::Refusal;
 use ringway_ipc::properties::without_bcc;
 use ringway_ipc::shm::frame::{Metadata, Run, flag, kind};
 
-/// Deals with messages that need more than delivering: those that are refused, reach no queue, have
+/// Deals with messages that need more than delivering: those that are refused, reach no queue, are loans, have
 /// properties that matter to queues, or go to a queue that may reply. Returns false if a link has no room.
 #[inline(never)]
 pub fn divert(
@@ -21,6 +21,13 @@ pub fn divert(
     replies: &Replies,
     sequence: u64,
 ) -> bool {
+    let resolution = resolution.and_then(|resolution| {
+        let admitted = match parcel.loan {
+            Some(_) => queues.admit_loan(parcel.flagged(resolution.flags), resolution.queues),
+            None => queues.admit(parcel.run.bytes(), resolution.queues),
+        };
+        admitted.map(|()| resolution).map_err(|limit| Box::new(limit.into()))
+    });
     let mut send_back = |parcel: Parcel<'_>, reason: Refusal| {
         replies::returned(parcel, sequence, reason, &queues.context.budget)
             .for_each(|returned| returns.post(&returned, &mut queues.context));

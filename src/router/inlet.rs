@@ -45,6 +45,8 @@ pub struct Inlet {
     /// Set once it has written junk. It is then ignored until it is closed.
     pub corrupt: bool,
     pub idle_turns: u32,
+    /// Whether its latest run had several messages. Looking for a lone one would then only delay the read-ahead.
+    pub sends_runs: bool,
     /// The messages routed since the ring was last found empty.
     pub streak: u64,
     pub pace: Pace,
@@ -74,6 +76,7 @@ impl Inlet {
             owed: false,
             corrupt: false,
             idle_turns: 0,
+            sends_runs: false,
             streak: 0,
             pace: Pace::default(),
             confirms: Confirms::default(),
@@ -98,6 +101,14 @@ impl Inlet {
         self.reader.has_frame() && !self.corrupt
     }
 
+    /// Lends its list of obstacles to the queues for a batch, or takes it back.
+    #[inline(always)]
+    pub fn swap_obstacles(&mut self, queues: &mut Queues) {
+        if !(self.obstacles.is_empty() && queues.obstacles.is_empty()) {
+            std::mem::swap(&mut self.obstacles, &mut queues.obstacles);
+        }
+    }
+
     /// The full queues that hold it back.
     pub fn blocked_by(&self) -> impl Iterator<Item = (QueueId, Fullness)> {
         self.obstacles.iter().filter_map(|(id, gauge)| Some((*id, gauge.fullness()?)))
@@ -113,8 +124,7 @@ impl Inlet {
         }
         let returned = (self.returns.posted != self.announced_returns || self.returns.is_pending())
             && self.send_returns(&mut queues.context);
-        self.obstacles.retain(|(_, gauge)| gauge.is_full());
-        let held_back = !self.obstacles.is_empty();
+        let held_back = !self.obstacles.is_empty() && self.is_still_obstructed();
         if !held_back {
             self.unobstructed = self.routed;
         }
@@ -134,6 +144,12 @@ impl Inlet {
         self.reader.signals().receipts.0.confirmed.store(confirmed, Release);
         self.wake();
         true
+    }
+
+    #[cold]
+    fn is_still_obstructed(&mut self) -> bool {
+        self.obstacles.retain(|(_, gauge)| gauge.is_full());
+        !self.obstacles.is_empty()
     }
 
     #[cold]

@@ -211,7 +211,7 @@ impl Router {
         let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
         let routed_before = inlet.routed;
         switch.queues.context.congested = false;
-        std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
+        inlet.swap_obstacles(&mut switch.queues);
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
         inlet.reader.disown_lines(routed.unwrap_or(0));
@@ -219,7 +219,7 @@ impl Router {
         if routed.is_ok_and(|bytes| bytes < BATCH_BYTES) {
             inlet.pace.caught_up(std::mem::take(&mut inlet.streak));
         }
-        std::mem::swap(&mut inlet.obstacles, &mut switch.queues.obstacles);
+        inlet.swap_obstacles(&mut switch.queues);
         if switch.queues.context.congested {
             inlet.reader.signals().notify(notice::CONGESTED);
             self.congested = true;

@@ -112,6 +112,11 @@ impl Switch {
                 if remembered > 0 {
                     continue;
                 }
+            } else if !inlet.sends_runs
+                && let lone @ 1.. = self.route_prepared(inlet, header, BATCH_BYTES - bytes)
+            {
+                bytes += lone;
+                continue;
             }
             if bytes > 0 && header.metadata_len() > 0 {
                 inlet.reader.read_ahead(0);
@@ -139,6 +144,39 @@ impl Switch {
         Ok(routed)
     }
 
+    /// Routes frames from that with `header` on, for as long as each is on a prepared route whose queues are known,
+    /// has no properties, and starts no run. Whatever stops it is left for `route_batch`. Returns the bytes routed.
+    #[inline(always)]
+    fn route_prepared(&mut self, inlet: &mut Inlet, header: Header, max_bytes: usize) -> usize {
+        let (reader, client) = (&inlet.reader, inlet.origin.client);
+        let (mut bytes, mut count, mut clear) = (0, 0, 0);
+        let mut next = (header.kind() == kind::MESSAGE).then(|| reader.frame(header));
+        while let Some(frame @ Frame { header, .. }) = next
+            && header.metadata_len() == 0
+            && allows(header, flag::MANDATORY, self.max_inline_bytes)
+            && let Some(Some(route)) = self.routes.get(header.route() as usize)
+            && route.owner.client == client
+            && route.epoch == self.epoch
+            && !route.queues.is_empty()
+        {
+            let end = bytes + header.stride();
+            next = if end < max_bytes { reader.message_ahead(end) } else { None };
+            if next.is_some_and(|next| next.header == header)
+                || !self.queues.deliver_one(header, Some(&route.name), &[], frame.body(), &route.queues)
+            {
+                break;
+            }
+            if count > 0 {
+                reader.read_ahead(bytes);
+            }
+            (bytes, count) = (end, count + 1);
+            clear += usize::from(self.queues.obstacles.is_empty());
+        }
+        inlet.reader.advance(bytes);
+        inlet.note_routed(count, clear);
+        bytes
+    }
+
     /// Routes frames for as long as the memo knows them, looking each up while the one before it
     /// is delivered. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(never)]
@@ -150,7 +188,7 @@ impl Switch {
             let end = bytes + frame.header.stride();
             next = if end < max_bytes { self.probe(reader, end, vhost) } else { None };
             let Some((metadata, queues)) = self.memo.find(probe, frame.content()) else { break };
-            if !self.queues.deliver_one(frame.header, metadata, frame.body(), queues) {
+            if !self.queues.deliver_one(frame.header, None, metadata, frame.body(), queues) {
                 break;
             }
             if count > 0 {
@@ -222,18 +260,11 @@ impl Switch {
             }
         };
         let parcel = Parcel { loan, ..Parcel::new(run, route) };
-        let resolution = resolution.and_then(|resolution| {
-            let admitted = match loan {
-                Some(_) => self.queues.admit_loan(parcel.flagged(resolution.flags), resolution.queues),
-                None => self.queues.admit(run.bytes(), resolution.queues),
-            };
-            admitted.map(|()| resolution).map_err(|limit| Box::new(limit.into()))
-        });
         let delivered = match resolution {
-            Ok(Resolution { queues, has_bcc: false, flags: 0, .. })
-                if !queues.is_empty() && !self.queues.may_reply(queues) =>
+            Ok(Resolution { queues: queues @ [_, ..], has_bcc: false, flags: 0, .. })
+                if loan.is_none() && self.queues.deliver_plain(run, route, queues) =>
             {
-                self.queues.deliver(parcel, queues)
+                true
             }
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, *routed + 1),
         };
@@ -241,6 +272,7 @@ impl Switch {
             return Ok(None);
         }
         let count = run.count;
+        inlet.sends_runs = count > 1;
         inlet.reader.advance(len);
         inlet.note_routed(count, if self.queues.obstacles.is_empty() { count } else { 0 });
         Ok(Some(len))

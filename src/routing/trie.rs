@@ -8,16 +8,28 @@ use super::targets::TargetSet;
 use crate::topology::Target;
 use foldhash::HashMap;
 use slab::Slab;
+use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 pub type Label = u32;
 
 /// Reused once its node is pruned.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Debug)]
-pub struct NodeId(u32);
+pub struct NodeId(NonZeroU32);
+
+impl NodeId {
+    const fn at(index: usize) -> NodeId {
+        NodeId(NonZeroU32::MIN.saturating_add(index as u32))
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
 
 /// Where all paths start. It is never pruned.
-pub const ROOT: NodeId = NodeId(0);
+pub const ROOT: NodeId = NodeId::at(0);
 
 #[derive(Default)]
 pub struct Node<Extra> {
@@ -70,8 +82,8 @@ impl<Extra: Default> Trie<Extra> {
         let mut grown = Vec::new();
         let end = path.iter().fold(ROOT, |parent, &label| {
             *self.branches.entry((parent, label)).or_insert_with(|| {
-                let child = NodeId(self.nodes.insert(Node::default()) as u32);
-                self.nodes[parent.0 as usize].children += 1;
+                let child = NodeId::at(self.nodes.insert(Node::default()));
+                self.nodes[parent.index()].children += 1;
                 grown.push(Branch { parent, label, child });
                 child
             })
@@ -93,7 +105,7 @@ impl<Extra: Default> Trie<Extra> {
         while let Some(branch) =
             way.pop_if(|last| self[last.child].children == 0 && self[last.child].targets.is_empty())
         {
-            self.nodes.remove(branch.child.0 as usize);
+            self.nodes.remove(branch.child.index());
             self.branches.remove(&(branch.parent, branch.label));
             self[branch.parent].children -= 1;
             pruned.push(branch);
@@ -117,12 +129,12 @@ impl<Extra> Index<NodeId> for Trie<Extra> {
 
     #[inline]
     fn index(&self, node: NodeId) -> &Node<Extra> {
-        &self.nodes[node.0 as usize]
+        &self.nodes[node.index()]
     }
 }
 
 impl<Extra> IndexMut<NodeId> for Trie<Extra> {
     fn index_mut(&mut self, node: NodeId) -> &mut Node<Extra> {
-        &mut self.nodes[node.0 as usize]
+        &mut self.nodes[node.index()]
     }
 }

@@ -7,7 +7,7 @@
 use crossbeam::utils::CachePadded;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
@@ -18,6 +18,8 @@ pub struct Bell {
     messages: CachePadded<AtomicU64>,
     /// A batch rings only once `messages` has reached this.
     goal: AtomicU64,
+    /// While this is set, an edit of the catalog does not ring.
+    ignores_edits: AtomicBool,
 }
 
 impl Bell {
@@ -39,6 +41,21 @@ impl Bell {
         }
     }
 
+    /// Follows an edit of the catalog.
+    pub fn ring_for_edit(&self) {
+        // The catalog's lock orders this: either the next turn finds the edit, or the edit finds this cleared.
+        if !self.ignores_edits.load(Relaxed) {
+            self.ring();
+        }
+    }
+
+    /// Sleeps until `deadline` or until `is_needed`, whatever edits are made. A turn must follow.
+    pub fn gather_edits(&self, deadline: Instant, is_needed: impl Fn() -> bool) {
+        self.ignores_edits.store(true, Relaxed);
+        sleep_until(deadline, is_needed);
+        self.ignores_edits.store(false, Relaxed);
+    }
+
     /// Follows the submission of a batch with so many durable messages.
     pub fn announce(&self, messages: u64) {
         // ORDERING(store-gathers): pairs with the end of `gather`. Either the batch is seen, or that the goal is gone.
@@ -54,13 +71,17 @@ impl Bell {
     /// Sleeps until `goal` messages have been submitted in all, or until `deadline`. A turn must follow.
     pub fn gather(&self, goal: u64, deadline: Instant) {
         self.goal.store(goal, Relaxed);
-        while self.messages() < goal
-            && let Some(left) = deadline.checked_duration_since(Instant::now())
-        {
-            thread::park_timeout(left);
-        }
+        sleep_until(deadline, || self.messages() >= goal);
         // ORDERING(store-gathers): pairs with `announce`.
         self.goal.store(0, SeqCst);
         self.messages.load(SeqCst);
+    }
+}
+
+fn sleep_until(deadline: Instant, is_done: impl Fn() -> bool) {
+    while !is_done()
+        && let Some(left) = deadline.checked_duration_since(Instant::now())
+    {
+        thread::park_timeout(left);
     }
 }

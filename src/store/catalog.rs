@@ -40,7 +40,7 @@ impl Catalog {
             state.write(&self.file.files)?;
             state.compact_if_due(&self.file.files, self.file.sizes)
         });
-        self.bell.ring();
+        self.bell.ring_for_edit();
         result
     }
 }

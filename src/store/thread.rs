@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 const LOW_SPACE_INTERVAL: Duration = Duration::from_millis(50);
 /// After a sync the store gathers messages for half as long as that took, but no longer than this.
 const MAX_GATHERING: Duration = Duration::from_millis(1);
+/// Edits that no confirm waits for are synced at most this often. A sync for each would halve their rate.
+const EDIT_SYNC_INTERVAL: Duration = Duration::from_millis(20);
 /// With this much waiting, a sync costs little beside the writing, and gathering would only idle the disk.
 const ENOUGH_BYTES: usize = 1 << 20;
 
@@ -53,6 +55,8 @@ impl Store {
         if let Some(goal) = self.expected_messages.take().filter(|_| self.status().pending_bytes() < ENOUGH_BYTES) {
             let now = Instant::now();
             self.bell.gather(goal, now + MAX_GATHERING.min((now - turn_began) / 2));
+        } else if self.has_synced_edits {
+            self.bell.gather_edits(Instant::now() + EDIT_SYNC_INTERVAL, || self.status().pending_bytes() > 0);
         }
     }
 }

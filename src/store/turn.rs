@@ -44,6 +44,8 @@ pub struct Store {
     unsynced_messages: u64,
     /// After a sync: what the bell will have counted if each message that it confirmed brings another.
     pub(super) expected_messages: Option<u64>,
+    /// Whether the last turn synced the catalog.
+    pub(super) has_synced_edits: bool,
 }
 
 impl Store {
@@ -77,6 +79,7 @@ impl Store {
             was_pending_high: false,
             unsynced_messages: 0,
             expected_messages: None,
+            has_synced_edits: false,
         };
         (store, clients)
     }
@@ -184,6 +187,7 @@ impl Store {
         // After the batches were taken, so that it covers every edit made before them.
         let mut worked = false;
         self.is_catalog_waiting = !had_space(self.catalog.sync().map(|synced| worked = synced))?;
+        self.has_synced_edits = worked;
         let is_owed = self.peers.iter().enumerate().any(|(client, peer)| peer.taken != self.status.synced(client));
         let is_full = !self.logs.commit(is_owed)? || self.is_catalog_waiting;
         if is_full != self.status.is_full.load(Relaxed) {

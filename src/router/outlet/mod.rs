@@ -25,6 +25,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A lap has about this many checkpoints. Space comes back in steps of that size.
 const CHECKPOINTS_PER_LAP: usize = 8;
+const RECENT_ROUTES: usize = 16;
 
 /// What the outlets of one router share.
 pub struct Context {
@@ -58,8 +59,8 @@ pub struct Outlet {
     writer: Writer,
     taken: u64,
     fence: Fence,
-    /// The route that the last frame came by. It is in `routes`, so no other has its address.
-    last_route: usize,
+    /// The addresses of routes that frames came by lately, by id. They are in `routes`, so no other has one of them.
+    recent_routes: [usize; RECENT_ROUTES],
     /// What the consumer takes each route id to mean.
     routes: HashMap<u32, Arc<RouteName>>,
     /// Earlier meanings that frames in the ring may still have: where each ended, its id, the name.
@@ -89,7 +90,7 @@ impl Outlet {
             writer,
             taken: 0,
             fence,
-            last_route: 0,
+            recent_routes: [0; RECENT_ROUTES],
             routes: HashMap::default(),
             former_routes: VecDeque::new(),
             leases: VecDeque::new(),
@@ -121,6 +122,12 @@ impl Outlet {
     fn count_taken(&mut self, count: usize) {
         note!(Given(self.id, count));
         self.taken += count as u64;
+    }
+
+    /// Whether the consumer surely takes `id` to mean `route`.
+    #[inline(always)]
+    pub fn knows(&self, id: u32, route: &Arc<RouteName>) -> bool {
+        self.recent_routes[id as usize % RECENT_ROUTES] == Arc::as_ptr(route).addr()
     }
 
     /// Shows the consumer what has been offered.
@@ -244,7 +251,7 @@ impl queue::Outlet for Outlet {
     #[inline(always)]
     fn offer(&mut self, parcel: Parcel<'_>, context: &mut Context) -> usize {
         if let Some(route) = parcel.route
-            && self.last_route != Arc::as_ptr(route).addr()
+            && !self.knows(parcel.run.header.route(), route)
             && !self.introduce(parcel.run.header.route(), route, context)
         {
             return 0;

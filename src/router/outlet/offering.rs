@@ -1,6 +1,6 @@
 //! The ways to write messages into a delivery ring, other than as one copy that fits.
 
-use super::{Context, Outlet};
+use super::{Context, Outlet, RECENT_ROUTES};
 use crate::queue::loans::Lease;
 use crate::queue::{Pooled, RouteName};
 use ringway_ipc::shm::frame::{HEADER_BYTES, MAX_INLINE_BYTES, Run, flag, kind};
@@ -25,7 +25,7 @@ impl Outlet {
                 self.former_routes.push_back((self.writer.position(), id, former));
             }
         }
-        self.last_route = Arc::as_ptr(route).addr();
+        self.recent_routes[id as usize % RECENT_ROUTES] = Arc::as_ptr(route).addr();
         true
     }
 

@@ -1,13 +1,16 @@
 //! Giving routed messages to their queues, here or over a link.
 
 use super::{Queues, Slot, note_if_full};
+use crate::queue::RouteName;
 use crate::queue::{Identity, Parcel, Queue, note};
+use crate::router::Outlet;
 use crate::router::pool::Pool;
 use crate::router::replies::{self, Reply, Sender};
 use crate::topology::QueueId;
 use ringway_ipc::shm::frame::{Header, Run, flag};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::{Limit, Refusal};
+use std::sync::Arc;
 
 impl Queues {
     /// Fails if the daemon cannot afford to give `bytes` to each of `targets`.
@@ -87,26 +90,58 @@ impl Queues {
         outcome
     }
 
-    /// [`Queues::admit`] and [`Queues::deliver`] for one plain message without a route id. Its usual way calls
+    /// [`Queues::admit`] and [`Queues::deliver`] for one message that is neither persistent nor expiring. Its usual way calls
     /// nothing, so that the caller's loop keeps its state in registers.
     #[inline(always)]
-    pub fn deliver_one(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
+    pub fn deliver_one(
+        &mut self,
+        header: Header,
+        route: Option<&Arc<RouteName>>,
+        metadata: &[u8],
+        body: Span<'_>,
+        targets: &[QueueId],
+    ) -> bool {
         let run = Run::one(header, metadata, body);
+        let take = |outlet: &mut Outlet| {
+            route.is_none_or(|route| outlet.knows(header.route(), route)) && outlet.take_at_once(&run)
+        };
         if let [id] = *targets
             && let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize)
-            && resident.touched
-            && resident.queue.pass_one(|outlet| outlet.take_at_once(&run))
+            && resident.queue.pass_one(take)
         {
-            note!(Passed(id, crate::queue::Held::copy(Parcel::new(run, None))));
+            note!(Passed(id, crate::queue::Held::copy(Parcel::new(run, route))));
+            resident.touch(id, &mut self.touched);
             return true;
         }
-        self.deliver_out_of_line(header, metadata, body, targets)
+        self.deliver_out_of_line(header, route, metadata, body, targets)
     }
 
     #[inline(never)]
-    fn deliver_out_of_line(&mut self, header: Header, metadata: &[u8], body: Span<'_>, targets: &[QueueId]) -> bool {
-        self.admit(header.stride(), targets).is_ok()
-            && self.deliver(Parcel::new(Run::one(header, metadata, body), None), targets)
+    fn deliver_out_of_line(
+        &mut self,
+        header: Header,
+        route: Option<&Arc<RouteName>>,
+        metadata: &[u8],
+        body: Span<'_>,
+        targets: &[QueueId],
+    ) -> bool {
+        self.deliver_checked(Parcel::new(Run::one(header, metadata, body), route), targets)
+    }
+
+    /// Likewise for any run that is no loan, and whose flags are all set. If it returns false, it has done nothing.
+    #[inline(always)]
+    pub fn deliver_plain(&mut self, run: Run<'_>, route: Option<&Arc<RouteName>>, targets: &[QueueId]) -> bool {
+        match run.count {
+            1 if run.header.flags() & flag::PERSISTENT == 0 => {
+                self.deliver_one(run.header, route, run.metadata, run.bodies, targets)
+            }
+            _ => self.deliver_checked(Parcel::new(run, route), targets),
+        }
+    }
+
+    #[inline(always)]
+    fn deliver_checked(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) -> bool {
+        !self.may_reply(targets) && self.admit(parcel.run.bytes(), targets).is_ok() && self.deliver(parcel, targets)
     }
 
     /// Gives `parcel` to those of `targets` that live on this router.
@@ -140,10 +175,7 @@ impl Queues {
     fn enqueue(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
         for &id in targets {
             let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize) else { continue };
-            if !resident.touched {
-                resident.touched = true;
-                self.touched.push(id);
-            }
+            resident.touch(id, &mut self.touched);
             note!(Offered(id, crate::queue::Held::copy(Parcel::new(parcel.run, parcel.route))));
             let passed = resident.queue.pass(parcel, &mut self.context);
             if passed < parcel.count() {

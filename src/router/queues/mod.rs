@@ -21,6 +21,16 @@ pub struct Resident {
     entry: agenda::Entry,
 }
 
+impl Resident {
+    #[inline(always)]
+    fn touch(&mut self, id: QueueId, touched: &mut Vec<QueueId>) {
+        if !self.touched {
+            self.touched = true;
+            touched.push(id);
+        }
+    }
+}
+
 /// Where a queue is.
 #[derive(Default)]
 pub enum Slot {

@@ -10,7 +10,7 @@
 //! The whole automaton can be exponential: `n` patterns `#.wN.#` have `2^n` states. So only what
 //! keys reach is built, within one budget for all exchanges. Once that is spent, a key that leaves
 //! the cache finishes in the trie. When enough have done so to pay for a rebuild, the cache starts
-//! afresh, and so follows the traffic.
+//! afresh, and so follows the traffic. From then on, beyond a few megabytes, only a sample of the misses is learnt.
 //!
 //! # Changes
 //!
@@ -49,6 +49,9 @@ pub const START: StateId = StateId(2);
 const MAX_CUTS: usize = 1024;
 /// Fewer retired states than this are not worth a rebuild.
 const MIN_RETIRED: usize = 4096;
+const EAGER_BYTES: usize = 2 << 20;
+/// Prime, so as to fit no rhythm.
+const MISSES_PER_LESSON: u64 = 61;
 /// Keeps every index within a `u32`.
 const MAX_BUDGET_BYTES: usize = 16 << 30;
 
@@ -96,7 +99,11 @@ pub struct Dfa {
     retired: usize,
     budget_bytes: usize,
     spent_bytes: usize,
-    /// The keys that have had to finish in the trie.
+    misses: u64,
+    is_full: bool,
+    /// Whether it has ever had to start afresh because it was full.
+    was_outgrown: bool,
+    /// The keys that have had to finish in the trie since it was.
     overflows: usize,
 }
 
@@ -111,7 +118,7 @@ impl Dfa {
     }
 
     pub fn clear(&mut self) {
-        *self = Dfa::new(self.budget_bytes);
+        *self = Dfa { was_outgrown: self.was_outgrown || self.is_full, ..Dfa::new(self.budget_bytes) };
     }
 
     #[inline(always)]
@@ -129,6 +136,15 @@ impl Dfa {
         part(&self.nodes, &self.states[state.0 as usize].nodes)
     }
 
+    /// Whether to cache a step that was missed. Once keys have outgrown the cache, most misses are keys that will
+    /// not come again, and learning one costs several times its walk. A step that does come again gets in soon enough.
+    #[inline]
+    pub fn wants_more(&mut self) -> bool {
+        self.misses += 1;
+        !self.is_full
+            && (!self.was_outgrown || self.spent_bytes < EAGER_BYTES || self.misses.is_multiple_of(MISSES_PER_LESSON))
+    }
+
     /// Records that `label` leads from a state to `nodes`. `None` if the budget is spent.
     pub fn learn<'a>(
         &mut self,
@@ -136,9 +152,6 @@ impl Dfa {
         nodes: &[NodeId],
         targets: impl FnOnce() -> Targets<'a>,
     ) -> Option<StateId> {
-        if self.overflows > 0 {
-            return None;
-        }
         let known = self.known_states.get(&self.known_states.hasher().hash_one(nodes)).copied();
         let to = match known.filter(|&state| self.is_current[state.0 as usize] && self.nodes(state) == nodes) {
             Some(state) => state,
@@ -157,7 +170,10 @@ impl Dfa {
     }
 
     fn spend(&mut self, bytes: usize) -> Option<()> {
-        (self.spent_bytes + bytes <= self.budget_bytes).then(|| self.spent_bytes += bytes)
+        let fits = self.spent_bytes + bytes <= self.budget_bytes;
+        // An empty cache is not full: that state was too large, and others may fit.
+        self.is_full = !fits && self.spent_bytes > 0;
+        fits.then(|| self.spent_bytes += bytes)
     }
 
     fn push_state(&mut self, nodes: &[NodeId], targets: Targets<'_>) -> StateId {
@@ -178,8 +194,7 @@ impl Dfa {
 
     /// Counts a key that did not fit. This may void every [`StateId`] but the constants.
     pub fn note_overflow(&mut self) {
-        // An empty cache is not full: that state was too large, and others may fit.
-        self.overflows += usize::from(self.spent_bytes > 0);
+        self.overflows += usize::from(self.is_full);
         // Building a transition costs about as much as a key's whole walk in the trie.
         if self.overflows > 2 * self.transitions.len() {
             self.clear();

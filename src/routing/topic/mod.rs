@@ -10,7 +10,7 @@ use super::targets::{Targets, Union};
 use super::trie::{Label, NodeId};
 use crate::topology::{Edge, ExchangeId};
 use dfa::{Dfa, NO_MATCH, START, StateId};
-use patterns::Patterns;
+use patterns::{Patterns, sort_into_set};
 use words::Words;
 
 pub struct TopicIndex {
@@ -67,10 +67,14 @@ impl TopicIndex {
         }
     }
 
-    /// Takes one step in the trie, into `self.live`, and caches it if there is room.
+    /// Takes one step in the trie, into `self.live`, and caches it if the cache wants it.
     #[cold]
     fn learn(&mut self, from: StateId, label: Label) -> Option<StateId> {
         self.patterns.step(self.dfa.nodes(from), label, &mut self.live);
+        if !self.dfa.wants_more() {
+            return None;
+        }
+        sort_into_set(&mut self.live);
         self.dfa.learn((from, label), &self.live, || self.patterns.targets(&self.live, &mut self.union))
     }
 

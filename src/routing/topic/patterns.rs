@@ -14,18 +14,33 @@ pub const HASH: Label = Label::MAX - 1;
 /// Stands for every word that no pattern mentions.
 const UNKNOWN: Label = Label::MAX - 2;
 
-/// Spares the lookups that would find nothing.
+/// Among more live nodes than this, repeats are taken out, so that they cannot multiply.
+const MAX_UNSORTED_NODES: usize = 16;
+
+pub fn sort_into_set(nodes: &mut Vec<NodeId>) {
+    nodes.sort_unstable();
+    nodes.dedup();
+}
+
+/// Spares lookups, which in a large trie are cache misses.
 #[derive(Default)]
-struct Wildcards {
-    has_star: bool,
-    has_hash: bool,
+struct Shortcuts {
+    star: Option<NodeId>,
+    hash: Option<NodeId>,
+    /// The [`word_bit`] of each word that the node has, or has had, a branch for.
+    words: u16,
     is_hash: bool,
+}
+
+#[inline(always)]
+fn word_bit(label: Label) -> u16 {
+    1 << (label % u16::BITS)
 }
 
 #[derive(Default)]
 pub struct Patterns {
     words: Interner,
-    trie: Trie<Wildcards>,
+    trie: Trie<Shortcuts>,
 }
 
 impl Patterns {
@@ -33,7 +48,7 @@ impl Patterns {
         let edit = self.trie.add(&path(edge, |word| self.words.acquire(word)), edge.target);
         for branch in &edit.branches {
             self.trie[branch.child].extra.is_hash = branch.label == HASH;
-            self.note_wildcard(branch.parent, branch.label, true);
+            self.note_branch(branch.parent, branch.label, Some(branch.child));
         }
         edit
     }
@@ -41,16 +56,17 @@ impl Patterns {
     pub fn remove(&mut self, edge: &Edge) -> Edit {
         let edit = self.trie.remove(&path(edge, |word| self.words.release(word)), edge.target);
         if let Some(topmost) = edit.branches.last() {
-            self.note_wildcard(topmost.parent, topmost.label, false);
+            self.note_branch(topmost.parent, topmost.label, None);
         }
         edit
     }
 
-    fn note_wildcard(&mut self, parent: NodeId, label: Label, present: bool) {
+    fn note_branch(&mut self, parent: NodeId, label: Label, child: Option<NodeId>) {
+        let shortcuts = &mut self.trie[parent].extra;
         match label {
-            STAR => self.trie[parent].extra.has_star = present,
-            HASH => self.trie[parent].extra.has_hash = present,
-            _ => {}
+            STAR => shortcuts.star = child,
+            HASH => shortcuts.hash = child,
+            word => shortcuts.words |= word_bit(word),
         }
     }
 
@@ -64,32 +80,26 @@ impl Patterns {
         self.words.get(word).unwrap_or(UNKNOWN)
     }
 
-    /// Fills `to` with the nodes that are live after reading `label` at `from`, sorted.
+    /// Fills `to` with the nodes that are live after reading `label` at `from`. A few of them may be there twice.
+    #[inline]
     pub fn step(&self, from: &[NodeId], label: Label, to: &mut Vec<NodeId>) {
         to.clear();
+        let bit = if label == UNKNOWN { 0 } else { word_bit(label) };
         for &id in from {
-            let node = &self.trie[id];
-            if node.extra.is_hash {
-                to.push(id);
-            }
-            if node.extra.has_star {
-                self.enter(id, STAR, to);
-            }
-            if node.children > 0 && label != UNKNOWN {
-                self.enter(id, label, to);
+            let node = &self.trie[id].extra;
+            to.extend(node.is_hash.then_some(id));
+            to.extend(node.star);
+            if node.words & bit != 0 {
+                to.extend(self.trie.child(id, label));
             }
         }
-        to.sort_unstable();
-        to.dedup();
-    }
-
-    /// As `#` may stand for no word, a node's `#` child is live as soon as the node is.
-    #[inline]
-    fn enter(&self, parent: NodeId, label: Label, to: &mut Vec<NodeId>) {
-        let Some(child) = self.trie.child(parent, label) else { return };
-        to.push(child);
-        if self.trie[child].extra.has_hash {
-            to.extend(self.trie.child(child, HASH));
+        // As `#` may stand for no word, a node's `#` child is live as soon as the node is. This is a loop of
+        // its own so that the cache misses of the one above overlap.
+        for index in 0..to.len() {
+            to.extend(self.trie[to[index]].extra.hash);
+        }
+        if to.len() > MAX_UNSORTED_NODES {
+            sort_into_set(to);
         }
     }
 
