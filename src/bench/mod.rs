@@ -2,6 +2,7 @@
 
 mod command;
 mod cores;
+mod embedded;
 mod helper;
 mod latency;
 mod machine;
@@ -35,7 +36,7 @@ pub enum Bench {
     /// Compare two results that were saved with --save or --json, and fail if the second is worse
     Compare(command::Compare),
     #[command(hide = true)]
-    Daemon { routers: String },
+    Daemon { routers: String, echo_size: Option<usize> },
     #[command(hide = true)]
     Peer,
 }
@@ -47,7 +48,8 @@ impl Bench {
             Bench::Throughput(throughput) => throughput.run(target),
             Bench::Latency(latency) => latency.settled().run(target),
             Bench::Compare(compare) => compare.run(),
-            Bench::Daemon { routers } => PrivateDaemon::serve(serde_json::from_str(&routers)?),
+            Bench::Daemon { routers, echo_size: None } => PrivateDaemon::serve(serde_json::from_str(&routers)?),
+            Bench::Daemon { routers, echo_size: Some(size) } => embedded::host(serde_json::from_str(&routers)?, size),
             Bench::Peer => peer::play(),
         }
     }

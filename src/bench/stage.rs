@@ -10,6 +10,7 @@ use ringway_ipc::{Connection, WaitStrategy};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::path::PathBuf;
+use tempfile::TempDir;
 
 #[derive(Clone, Copy, Default, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -53,8 +54,9 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn private(routers: &Routers) -> Result<Stage> {
-        let PrivateDaemon { socket, process } = PrivateDaemon::start(routers)?;
+    /// With `echo_size`, the daemon is embedded in a process that answers pings of that size.
+    pub fn private(routers: &Routers, echo_size: Option<usize>) -> Result<Stage> {
+        let PrivateDaemon { socket, process } = PrivateDaemon::start_with(routers, echo_size)?;
         Ok(Stage {
             address: Address { socket: socket.into(), vhost: "/".into(), wait: routers.wait },
             _keeper: process,
@@ -78,6 +80,26 @@ pub struct Routers {
     pub wait: Wait,
 }
 
+impl Routers {
+    /// Those of a daemon in a new temporary directory.
+    pub(super) fn settings(&self) -> Result<(TempDir, Settings)> {
+        let (directory, defaults) = (tempfile::Builder::new().prefix("ringway-").tempdir()?, Settings::default());
+        let settings = Settings {
+            socket: directory.path().join("socket"),
+            data_dir: Some(directory.path().join("data")),
+            routers: self.count.unwrap_or(defaults.routers),
+            cores: match self.cores.clone() {
+                None => Cores::Automatic,
+                Some(cores) if cores.is_empty() => Cores::Unpinned,
+                Some(cores) => Cores::Listed(cores),
+            },
+            wait: self.wait.into(),
+            ..defaults
+        };
+        Ok((directory, settings))
+    }
+}
+
 /// A daemon of this run's own, in another process.
 pub struct PrivateDaemon {
     pub socket: PathBuf,
@@ -86,27 +108,19 @@ pub struct PrivateDaemon {
 
 impl PrivateDaemon {
     pub fn start(routers: &Routers) -> Result<PrivateDaemon> {
-        let mut process = Helper::start(["bench", "daemon", &serde_json::to_string(routers)?])?;
+        PrivateDaemon::start_with(routers, None)
+    }
+
+    fn start_with(routers: &Routers, echo_size: Option<usize>) -> Result<PrivateDaemon> {
+        let (routers, size) = (serde_json::to_string(routers)?, echo_size.map(|size| size.to_string()));
+        let mut process = Helper::start(["bench", "daemon", &routers].into_iter().chain(size.as_deref()))?;
         Ok(PrivateDaemon { socket: process.read_line()?.into(), process })
     }
 
     /// The other side of `start`: it serves in a temporary directory, until standard input closes.
     pub fn serve(routers: Routers) -> Result<()> {
-        let directory = tempfile::Builder::new().prefix("ringway-").tempdir()?;
-        let socket = directory.path().join("socket");
-        let defaults = Settings::default();
-        let daemon = Daemon::bind(Settings {
-            socket: socket.clone(),
-            data_dir: Some(directory.path().join("data")),
-            routers: routers.count.unwrap_or(defaults.routers),
-            cores: match routers.cores {
-                None => Cores::Automatic,
-                Some(cores) if cores.is_empty() => Cores::Unpinned,
-                Some(cores) => Cores::Listed(cores),
-            },
-            wait: routers.wait.into(),
-            ..defaults
-        })?;
+        let (_directory, settings) = routers.settings()?;
+        let (socket, daemon) = (settings.socket.clone(), Daemon::bind(settings)?);
         crate::cli::output::print(&format!("{}\n", socket.display()))?;
         let parent_gone = async {
             let _ = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink())).await;

@@ -91,11 +91,14 @@ impl Common {
         Layout::new(&self.cores, Cast { publishers, consumers, routers: self.routers })
     }
 
-    pub fn stage(&self, layout: &Layout, target: &Target) -> Result<Stage> {
+    pub fn stage(&self, layout: &Layout, target: &Target, echo_size: Option<usize>) -> Result<Stage> {
         if self.existing {
             return Stage::within(target.socket(), self.wait);
         }
-        Stage::private(&Routers { count: Some(self.routers), cores: Some(layout.routers.clone()), wait: self.wait })
+        Stage::private(
+            &Routers { count: Some(self.routers), cores: Some(layout.routers.clone()), wait: self.wait },
+            echo_size,
+        )
     }
 }
 

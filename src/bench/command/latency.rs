@@ -35,6 +35,8 @@ const DEFAULT_BURST: usize = 100;
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum LatencyPath {
+    /// Ping-pong between two processes, one of which turns the router on its own thread: half the round trip
+    Embedded,
     /// One client, through the router on another core, back to its own queue: the whole trip
     Loop,
     /// Ping-pong between two unpinned clients through the daemon: half the round trip
@@ -154,6 +156,9 @@ impl Latency {
         if several && path != LatencyPath::Oneway {
             refuse("--publishers, --consumers and --scenario need --path oneway");
         }
+        if path == LatencyPath::Embedded && (self.common.existing || self.common.routers > 1) {
+            refuse("--path embedded hosts one router of its own: leave out --existing and --routers");
+        }
         let traffic = self.shape.traffic();
         let routed = traffic.exchange.is_some() || traffic.fanout > 1 || self.definitions.is_some();
         let timed = !self.rate.is_empty() || self.traffic.is_some() || self.burst.is_some() || self.pause.is_some();
@@ -181,14 +186,15 @@ impl Latency {
 
     fn ping_pong(&self, size: usize, layout: &Layout, address: &Address) -> Result<(Measured, Conditions)> {
         let (connection, relayed) = (address.connect()?, self.path == Some(LatencyPath::Relay));
+        let echoed = relayed || self.path == Some(LatencyPath::Embedded);
         QUEUES.iter().try_for_each(|queue| connection.declare_queue(queue).map(drop))?;
-        let mut player = Player::new(&connection, QUEUES[0], QUEUES[usize::from(relayed)], size)?;
+        let mut player = Player::new(&connection, QUEUES[0], QUEUES[usize::from(echoed)], size)?;
         let _echo = relayed.then(|| Peer::start(address, layout.consumer(0), Role::Echo { size })).transpose()?;
         Conditions::around(layout, || {
             let (warm_up, length) = (self.common.warm_up(), self.common.duration());
             let began = SystemTime::now() + warm_up;
             let trips = Samples::of(&on_core(layout.publisher(0), || player.ping(warm_up, length))?);
-            let samples = if relayed { trips.halved() } else { trips };
+            let samples = if echoed { trips.halved() } else { trips };
             Ok(Measured::Latency { intervals: vec![Interval { began, length, samples }], pace: None })
         })
     }
@@ -236,7 +242,7 @@ impl Benchmark for Latency {
     }
 
     fn layout(&self) -> Result<Layout> {
-        let alone = matches!(self.path, None | Some(LatencyPath::Loop));
+        let alone = matches!(self.path, None | Some(LatencyPath::Loop | LatencyPath::Embedded));
         let mut layout = self.common.layout(self.publishers, if alone { 0 } else { self.consumers })?;
         if self.path == Some(LatencyPath::Relay) && self.common.cores.is_empty() {
             (layout.publishers, layout.consumers) = Default::default();
@@ -249,7 +255,8 @@ impl Benchmark for Latency {
     }
 
     fn measure(&self, Point { size, rate }: Point, layout: &Layout, target: &Target) -> Result<(Measured, Conditions)> {
-        let mut stage = self.common.stage(layout, target)?;
+        let echo_size = (self.path == Some(LatencyPath::Embedded)).then_some(size);
+        let mut stage = self.common.stage(layout, target, echo_size)?;
         let Some(rate) = rate else { return self.ping_pong(size, layout, &stage.address) };
         let (routes, schedule) = (self.routes(&mut stage.address, target)?, self.schedule(rate));
         let run = OpenLoop { address: &stage.address, layout, routes, schedule, size, publishers: self.publishers };

@@ -64,7 +64,7 @@ impl Benchmark for Throughput {
             in_flight: self.persistent.then_some(self.in_flight),
             last_messages: self.workers.unwrap_or(1),
         };
-        let stage = self.common.stage(layout, target)?;
+        let stage = self.common.stage(layout, target, None)?;
         let connection = stage.address.connect()?;
         load.traffic.declare(&connection)?;
         let (mut workers, mut consumers) = (Vec::new(), Vec::new());

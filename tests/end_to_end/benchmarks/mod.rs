@@ -55,7 +55,15 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
 
 #[test]
 fn latency_percentiles_are_in_order() {
-    for path in ["loop", "relay", "oneway", "loop --wait spin", "relay --cores none --size 1KiB"] {
+    for path in [
+        "embedded",
+        "embedded --cores none --size 1MiB",
+        "loop",
+        "relay",
+        "oneway",
+        "loop --wait spin",
+        "relay --cores none --size 1KiB",
+    ] {
         let figures = figures(&format!("latency --path {path}"));
         let percentiles = ["p50_ns", "p99_ns", "p999_ns", "max_ns"].map(|name| figures[name].as_u64().unwrap());
         assert!(percentiles[0] > 0 && percentiles.is_sorted(), "{figures}");
@@ -69,6 +77,8 @@ fn flags_that_cannot_be_met_are_refused() {
         ("--rate NaN", "from 1 to"),
         ("--size 32,4", "from 8 to"),
         ("--path relay --rate 10", "ping-pong"),
+        ("--path embedded --rate 10", "ping-pong"),
+        ("--path embedded --existing", "--existing"),
         ("--path relay --fanout 2", "ping-pong"),
         ("--path loop --publishers 2", "--path oneway"),
         ("--traffic steady --burst 5", "--traffic bursty"),
