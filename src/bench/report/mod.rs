@@ -19,6 +19,8 @@ use std::path::Path;
 
 /// A run that delivers less than this share of its rate has not kept up.
 const KEPT_UP: f64 = 0.95;
+/// When a message takes no longer than this many reads of the clock, timing it is most of the work.
+const CLOCK_BOUND_READS: f64 = 5.0;
 
 /// A figure that tables show, if a case has it.
 pub struct Column {
@@ -182,7 +184,9 @@ fn span<'a>(values: impl Iterator<Item = &'a Value>, show: fn(f64) -> String) ->
 /// A warning, if a case did not keep to its rate.
 fn overload(point: Point, figures: &Value) -> Option<String> {
     let (achieved, unsent) = (figures["achieved_rate"].as_f64()?, figures["unsent"].as_u64()?);
-    let fell_behind = format!("{point} reached only {}", units::rate(achieved));
+    let clock_bound = 1e9 / achieved < CLOCK_BOUND_READS * figures["clock_ns"].as_f64()?;
+    let cause = if clock_bound { " (about the most at which every message can be timed)" } else { "" };
+    let fell_behind = format!("{point} reached only {}{cause}", units::rate(achieved));
     if unsent > 0 {
         return Some(format!(
             "{fell_behind} and was cut short with {unsent} messages unsent: its true latency is higher"

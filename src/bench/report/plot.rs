@@ -5,7 +5,7 @@ use super::html::escape;
 const WIDTH: f64 = 900.0;
 const HEIGHT: f64 = 380.0;
 const LEFT: f64 = 80.0;
-const RIGHT: f64 = WIDTH - 40.0;
+const RIGHT: f64 = WIDTH - 50.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 52.0;
 /// Okabe and Ito's, which stay apart for colour-blind readers.

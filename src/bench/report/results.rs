@@ -28,7 +28,7 @@ impl Point {
 impl fmt::Display for Point {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&units::size(self.size as f64))?;
-        self.rate.map_or(Ok(()), |rate| write!(formatter, " at {rate}/s"))
+        self.rate.map_or(Ok(()), |rate| write!(formatter, " at {}", units::exact_rate(rate)))
     }
 }
 

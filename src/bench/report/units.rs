@@ -18,6 +18,13 @@ pub fn rate(per_second: f64) -> String {
     scaled(per_second, &["/s", "k/s", "M/s", "G/s"]).replace(" /", "/")
 }
 
+/// For naming a case.
+pub fn exact_rate(per_second: u64) -> String {
+    let short = rate(per_second as f64);
+    let last_digit = 10u64.pow(per_second.max(100).ilog10() - 2);
+    if per_second.is_multiple_of(last_digit) { short } else { format!("{per_second}/s") }
+}
+
 pub fn bandwidth(gigabytes_per_second: f64) -> String {
     scaled(gigabytes_per_second * 1e6, &["kB/s", "MB/s", "GB/s"])
 }
@@ -38,5 +45,6 @@ mod tests {
         let times = [612.0, 999.7, 1854.0, 21_960.0, 1e8, 4e12].map(time);
         assert_eq!(times, ["612 ns", "1 µs", "1.85 µs", "22 µs", "100 ms", "4000 s"]);
         assert_eq!([rate(50.0), rate(2.5e6), size(4096.0), size(1000.0)], ["50/s", "2.5 M/s", "4 KiB", "1000 B"]);
+        assert_eq!([7, 999, 1250, 1251, 30_000_000].map(exact_rate), ["7/s", "999/s", "1.25 k/s", "1251/s", "30 M/s"]);
     }
 }

@@ -17,7 +17,7 @@ fn every_format_of_a_sweep_holds_the_same_samples() {
         figures(&format!("latency --size 32,1KiB --rate 1k,4k --repeat 2 --html {html} --hgrm {hgrm} --hlog {hlog}"));
     let cases = report["cases"].as_array().unwrap();
     let names = Vec::from_iter(cases.iter().map(|case| case["name"].as_str().unwrap()));
-    assert_eq!(names, ["32 B at 1000/s", "32 B at 4000/s", "1 KiB at 1000/s", "1 KiB at 4000/s"]);
+    assert_eq!(names, ["32 B at 1 k/s", "32 B at 4 k/s", "1 KiB at 1 k/s", "1 KiB at 4 k/s"]);
 
     let log = fs::read(hlog).unwrap();
     for case in cases {

@@ -37,7 +37,8 @@ fn stalled(path: &str, seconds: u64) -> Option<Value> {
 
 #[test]
 fn a_stall_of_100_ms_has_its_true_weight_in_the_percentiles() {
-    for path in ["loop", "oneway"] {
+    // Large messages fill the ring, so that the publisher is held back too.
+    for path in ["loop", "oneway --size 8KiB"] {
         let (seconds, figures) =
             [1, 4, 8].into_iter().find_map(|seconds| Some((seconds, stalled(path, seconds)?))).unwrap();
         assert_eq!(figures["samples"], seconds * 10_000);
