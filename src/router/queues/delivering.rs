@@ -3,7 +3,6 @@
 use super::{Queues, Slot, note_if_full};
 use crate::queue::RouteName;
 use crate::queue::{Identity, Parcel, Queue, note};
-use crate::router::Outlet;
 use crate::router::pool::Pool;
 use crate::router::replies::{self, Reply, Sender};
 use crate::topology::QueueId;
@@ -102,12 +101,12 @@ impl Queues {
         targets: &[QueueId],
     ) -> bool {
         let run = Run::one(header, metadata, body);
-        let take = |outlet: &mut Outlet| {
-            route.is_none_or(|route| outlet.knows(header.route(), route)) && outlet.take_at_once(&run)
-        };
         if let [id] = *targets
             && let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize)
-            && resident.queue.pass_one(take)
+            && resident.queue.pass_one(
+                #[inline(always)]
+                |outlet| route.is_none_or(|route| outlet.knows(header.route(), route)) && outlet.take_at_once(&run),
+            )
         {
             note!(Passed(id, crate::queue::Held::copy(Parcel::new(run, route))));
             resident.touch(id, &mut self.touched);
