@@ -2,7 +2,9 @@
 
 mod command;
 mod cores;
+mod crowd;
 mod embedded;
+mod flood;
 mod helper;
 mod latency;
 mod machine;
@@ -29,7 +31,7 @@ use clap::Subcommand;
 /// What to measure.
 #[derive(Subcommand)]
 pub enum Bench {
-    /// Deliveries a second from one publishing process to one consuming process
+    /// Deliveries a second from publishing processes to consuming ones
     Throughput(Box<Throughput>),
     /// One-way latency, with one message in flight or at a fixed rate
     Latency(Box<Latency>),

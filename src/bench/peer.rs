@@ -3,6 +3,8 @@
 //! A peer is told its role, says when it is ready, and later says its result. It may say an error in place of either.
 
 use super::cores::pin;
+use super::crowd::{Incoming, Outgoing, Sink, Source};
+use super::flood::Flood;
 use super::helper::Helper;
 use super::latency::{Player, QUEUES};
 use super::open_loop::{Receiver, Receiving, Sender, Sending};
@@ -32,6 +34,8 @@ pub enum Role {
     Echo {
         size: usize,
     },
+    Pour(Flood, Outgoing),
+    Drain(Flood, Incoming),
     Send(Sending),
     Receive(Receiving),
 }
@@ -96,6 +100,8 @@ fn perform(address: &Address, core: Option<usize>, role: Role) -> Result<()> {
             ready()?;
             say(player.pong())
         }
+        Role::Pour(flood, outgoing) => say(flood.pour(Source::new(&connection, &outgoing)?, &outgoing, origin_ns()?)),
+        Role::Drain(flood, incoming) => say(flood.drain(Sink::new(&connection, &incoming)?, origin_ns()?)),
         Role::Send(sending) => say(Sender::new(&connection, sending)?.run(origin_ns()?)),
         Role::Receive(receiving) => say(Receiver::new(&connection, receiving)?.run(origin_ns()?)),
     }

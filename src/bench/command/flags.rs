@@ -4,7 +4,6 @@ use crate::bench::cores::{Cast, Layout};
 use crate::bench::payload;
 use crate::bench::report::Format;
 use crate::bench::stage::{Routers, Stage, Wait};
-use crate::bench::traffic::{Kind, Traffic};
 use crate::cli::{Target, values};
 use crate::settings::{Cores, Limits, MAX_ROUTERS};
 use anyhow::{Context, Result, ensure};
@@ -99,28 +98,5 @@ impl Common {
             &Routers { count: Some(self.routers), cores: Some(layout.routers.clone()), wait: self.wait },
             echo_size,
         )
-    }
-}
-
-/// The topology that is generated.
-#[derive(Args, Serialize)]
-pub struct Shape {
-    /// The number of queues that each message reaches
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=1000), help_heading = "Routing")]
-    fanout: usize,
-    /// Send a key or headers with each message, to an exchange of this type [default: one prepared route]
-    #[arg(long, value_name = "TYPE", help_heading = "Routing")]
-    exchange: Option<Kind>,
-    /// The number of that exchange's bindings, which lead to 8 queues
-    #[arg(long, value_name = "N", default_value_t = 1000, requires = "exchange", value_parser = count(1..=10_000_000), help_heading = "Routing")]
-    bindings: usize,
-    /// The number of different keys, or sets of headers, to draw from
-    #[arg(long, value_name = "N", default_value_t = 1024, requires = "exchange", value_parser = count(1..=10_000_000), help_heading = "Routing")]
-    keys: usize,
-}
-
-impl Shape {
-    pub fn traffic(&self) -> Traffic {
-        Traffic { exchange: self.exchange, bindings: self.bindings, keys: self.keys, fanout: self.fanout }
     }
 }

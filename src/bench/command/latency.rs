@@ -1,23 +1,23 @@
 //! `bench latency`.
 
 use super::Benchmark;
-use super::flags::{Common, Shape, count, number};
+use super::flags::{Common, count, number};
+use super::shape::Shape;
 use crate::bench::cores::{Layout, on_core};
+use crate::bench::crowd::{FEED, Routes};
 use crate::bench::latency::{Player, QUEUES};
 use crate::bench::machine::Conditions;
-use crate::bench::open_loop::{FEED, OpenLoop, Routes, Schedule};
+use crate::bench::open_loop::{OpenLoop, Schedule};
 use crate::bench::peer::{Peer, Role};
 use crate::bench::report::{Format, Interval, Measured, Point};
 use crate::bench::samples::Samples;
 use crate::bench::stage::Address;
-use crate::cli::values::{self, Field};
-use crate::cli::{Target, definitions, output};
+use crate::cli::Target;
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{Parser, ValueEnum};
-use serde::{Serialize, Serializer};
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use serde::Serialize;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 const EXAMPLES: &str = "Examples:
@@ -70,14 +70,6 @@ fn rate(text: &str) -> Result<u64> {
     Ok(rate.context("give messages a second from 1 to 1000M, such as 500, 20k or 1.5M")?.round() as u64)
 }
 
-fn path_as_text<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
-    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
-}
-
-fn fields_as_map<S: Serializer>(fields: &[Field], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(fields.iter().map(|field| (&field.key, &field.value)))
-}
-
 #[derive(Parser, Serialize)]
 #[command(after_help = EXAMPLES)]
 pub struct Latency {
@@ -101,32 +93,12 @@ pub struct Latency {
     /// Stay quiet this long before each measured second, and report the first message after that
     #[arg(long, value_name = "S", value_parser = number(0.001..=3600.0), help_heading = "Fixed rate")]
     pause: Option<f64>,
-    /// The publishing processes, which share the rate
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=256), help_heading = "Fixed rate")]
-    publishers: usize,
-    /// The consuming processes, which share out the queues
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=256), help_heading = "Fixed rate")]
-    consumers: usize,
     /// A workload like real use
     #[arg(long, conflicts_with_all = ["exchange", "fanout", "consumers", "definitions"], help_heading = "Fixed rate")]
     scenario: Option<Scenario>,
     #[command(flatten)]
     #[serde(flatten)]
     shape: Shape,
-    /// Route through this RabbitMQ definitions file, and consume every queue that the messages reach
-    #[arg(long, value_name = "FILE", requires = "to", conflicts_with_all = ["exchange", "fanout", "existing"], help_heading = "Routing")]
-    #[serde(serialize_with = "path_as_text")]
-    definitions: Option<PathBuf>,
-    /// The exchange of that file to publish to
-    #[arg(long, value_name = "EXCHANGE", requires = "definitions", help_heading = "Routing")]
-    to: Option<String>,
-    /// A routing key for that exchange. With several, each message draws one
-    #[arg(long, requires = "definitions", help_heading = "Routing")]
-    key: Vec<String>,
-    /// A header for each message to that exchange
-    #[arg(long, value_name = "K=V", requires = "definitions", help_heading = "Routing")]
-    #[serde(serialize_with = "fields_as_map")]
-    header: Vec<Field>,
     /// Write the percentiles, in microseconds, as HdrHistogram's plotter reads them. A sweep writes a file for each case
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     #[serde(skip)]
@@ -135,10 +107,6 @@ pub struct Latency {
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     #[serde(skip)]
     hlog: Option<PathBuf>,
-    /// The definitions are read once, as they may come from a pipe.
-    #[arg(skip)]
-    #[serde(skip)]
-    definitions_text: OnceLock<String>,
 }
 
 fn refuse(message: &str) -> ! {
@@ -149,9 +117,9 @@ impl Latency {
     /// Fills in the defaults that depend on other flags. Exits if the flags contradict each other.
     pub fn settled(mut self) -> Latency {
         if self.scenario.is_some() {
-            (self.consumers, self.pause) = (FEED.len(), self.pause.or(Some(1.0)));
+            (self.shape.consumers, self.pause) = (FEED.len(), self.pause.or(Some(1.0)));
         }
-        let several = self.publishers > 1 || self.consumers > 1;
+        let several = self.shape.publishers > 1 || self.shape.consumers > 1;
         let path = *self.path.get_or_insert(if several { LatencyPath::Oneway } else { LatencyPath::Loop });
         if several && path != LatencyPath::Oneway {
             refuse("--publishers, --consumers and --scenario need --path oneway");
@@ -160,7 +128,7 @@ impl Latency {
             refuse("--path embedded hosts one router of its own: leave out --existing and --routers");
         }
         let traffic = self.shape.traffic();
-        let routed = traffic.exchange.is_some() || traffic.fanout > 1 || self.definitions.is_some();
+        let routed = traffic.exchange.is_some() || traffic.fanout > 1 || self.shape.needs_crowd();
         let timed = !self.rate.is_empty() || self.traffic.is_some() || self.burst.is_some() || self.pause.is_some();
         if !(routed || timed || path == LatencyPath::Oneway) {
             return self;
@@ -206,27 +174,6 @@ impl Latency {
             ..Schedule::new(rate, self.burst.unwrap_or(1) as u64, self.common.warm_up(), self.common.duration())
         }
     }
-
-    /// Declares the topology. With definitions, `address` moves to their virtual host.
-    fn routes(&self, address: &mut Address, target: &Target) -> Result<Routes> {
-        let connection = address.connect()?;
-        let Some((file, exchange)) = self.definitions.as_ref().zip(self.to.as_ref()) else {
-            return match self.scenario {
-                Some(Scenario::Feed) => Routes::feed(&connection),
-                None => Routes::generate(&connection, self.shape.traffic()),
-            };
-        };
-        let (known, limit) = (self.definitions_text.get().cloned(), connection.max_request_bytes());
-        let text = known.map_or_else(|| definitions::read(file, limit), Ok)?;
-        let report = connection.import(text.clone(), &target.vhost, false);
-        let report = report.with_context(|| definitions::cannot_import(file))?;
-        if self.definitions_text.set(text).is_ok() {
-            report.warnings.iter().for_each(output::warn);
-        }
-        address.vhost.clone_from(&target.vhost);
-        let keys = if self.key.is_empty() { vec![String::new()] } else { self.key.clone() };
-        Routes::follow(&address.connect()?, exchange, keys, values::table_of(&self.header)?)
-    }
 }
 
 impl Benchmark for Latency {
@@ -243,7 +190,7 @@ impl Benchmark for Latency {
 
     fn layout(&self) -> Result<Layout> {
         let alone = matches!(self.path, None | Some(LatencyPath::Loop | LatencyPath::Embedded));
-        let mut layout = self.common.layout(self.publishers, if alone { 0 } else { self.consumers })?;
+        let mut layout = self.common.layout(self.shape.publishers, if alone { 0 } else { self.shape.consumers })?;
         if self.path == Some(LatencyPath::Relay) && self.common.cores.is_empty() {
             (layout.publishers, layout.consumers) = Default::default();
         }
@@ -258,8 +205,12 @@ impl Benchmark for Latency {
         let echo_size = (self.path == Some(LatencyPath::Embedded)).then_some(size);
         let mut stage = self.common.stage(layout, target, echo_size)?;
         let Some(rate) = rate else { return self.ping_pong(size, layout, &stage.address) };
-        let (routes, schedule) = (self.routes(&mut stage.address, target)?, self.schedule(rate));
-        let run = OpenLoop { address: &stage.address, layout, routes, schedule, size, publishers: self.publishers };
-        if self.path == Some(LatencyPath::Oneway) { run.between_processes(self.consumers) } else { run.in_one_client() }
+        let routes = match self.scenario {
+            Some(Scenario::Feed) => Routes::feed(&stage.address.connect()?)?,
+            None => self.shape.routes(&mut stage.address, target)?,
+        };
+        let run =
+            OpenLoop { crowd: self.shape.crowd(routes, size, layout, &stage.address), schedule: self.schedule(rate) };
+        if self.path == Some(LatencyPath::Oneway) { run.between_processes() } else { run.in_one_client() }
     }
 }

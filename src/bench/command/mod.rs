@@ -3,6 +3,7 @@
 mod compare;
 mod flags;
 mod latency;
+mod shape;
 mod throughput;
 
 pub use compare::Compare;

@@ -1,8 +1,10 @@
 //! `bench throughput`.
 
 use super::Benchmark;
-use super::flags::{Common, Shape, count};
+use super::flags::{Common, count};
+use super::shape::Shape;
 use crate::bench::cores::{Layout, on_core};
+use crate::bench::flood::Flood;
 use crate::bench::machine::Conditions;
 use crate::bench::peer::{Peer, Role};
 use crate::bench::report::{Measured, Point};
@@ -10,10 +12,12 @@ use crate::bench::throughput::{self, Load};
 use crate::bench::workers;
 use crate::cli::Target;
 use anyhow::Result;
-use clap::Parser;
+use clap::{ArgGroup, Parser};
 use serde::Serialize;
 
 #[derive(Parser, Serialize)]
+#[command(group = ArgGroup::new("one_to_one").multiple(true).args(["batch", "persistent", "loan", "workers"])
+.conflicts_with_all(["publishers", "consumers", "definitions"]))]
 pub struct Throughput {
     #[command(flatten)]
     #[serde(flatten)]
@@ -50,10 +54,16 @@ impl Benchmark for Throughput {
     }
 
     fn layout(&self) -> Result<Layout> {
-        self.common.layout(1, self.workers.unwrap_or(1))
+        self.common.layout(self.shape.publishers, self.workers.unwrap_or(self.shape.consumers))
     }
 
     fn measure(&self, point: Point, layout: &Layout, target: &Target) -> Result<(Measured, Conditions)> {
+        let mut stage = self.common.stage(layout, target, None)?;
+        if self.shape.needs_crowd() {
+            let routes = self.shape.routes(&mut stage.address, target)?;
+            let flood = Flood::new(self.common.warm_up(), self.common.duration());
+            return flood.measure(&self.shape.crowd(routes, point.size, layout, &stage.address));
+        }
         let load = Load {
             traffic: self.shape.traffic(),
             size: point.size,
@@ -64,7 +74,6 @@ impl Benchmark for Throughput {
             in_flight: self.persistent.then_some(self.in_flight),
             last_messages: self.workers.unwrap_or(1),
         };
-        let stage = self.common.stage(layout, target, None)?;
         let connection = stage.address.connect()?;
         load.traffic.declare(&connection)?;
         let (mut workers, mut consumers) = (Vec::new(), Vec::new());

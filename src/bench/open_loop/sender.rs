@@ -1,15 +1,12 @@
 //! A publisher that keeps to a schedule, and catches up when it has been held back.
 
-use super::routes::Menu;
-use super::{Schedule, Tally};
+use super::Schedule;
+use crate::bench::crowd::{Outgoing, Source, Tally};
 use crate::bench::machine::now_ns;
-use crate::bench::payload::LAST;
 use crate::bench::samples::{self, Samples};
-use crate::bench::throughput::send;
-use crate::bench::traffic::Sample;
 use anyhow::Result;
 use hdrhistogram::Histogram;
-use ringway_ipc::{Connection, Envelope, Publisher, Route};
+use ringway_ipc::Connection;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -21,10 +18,7 @@ const MIN_OVERTIME_NS: u64 = 2_000_000_000;
 #[derive(Serialize, Deserialize)]
 pub struct Sending {
     pub schedule: Schedule,
-    pub menu: Menu,
-    pub size: usize,
-    pub index: u64,
-    pub publishers: u64,
+    pub outgoing: Outgoing,
     /// Whether to yield, and not spin, until a message is due.
     pub crowded: bool,
 }
@@ -38,12 +32,7 @@ pub struct Sent {
 
 pub struct Sender {
     task: Sending,
-    publisher: Publisher,
-    exchange: String,
-    samples: Vec<Sample>,
-    route: Option<Route>,
-    random: fastrand::Rng,
-    groups: Vec<Tally>,
+    source: Source,
     lag: Histogram<u64>,
     /// The next message's number, and its time.
     next: u64,
@@ -63,14 +52,9 @@ pub enum Step {
 
 impl Sender {
     pub fn new(connection: &Connection, task: Sending) -> Result<Sender> {
-        let ((exchange, samples), schedule) = (task.menu.samples()?, task.schedule);
+        let schedule = task.schedule;
         let mut sender = Sender {
-            publisher: connection.publisher()?,
-            route: samples.is_empty().then(|| connection.prepare(&exchange, "")).transpose()?,
-            exchange,
-            samples,
-            random: fastrand::Rng::with_seed(task.index),
-            groups: vec![Tally::default(); task.menu.groups()],
+            source: Source::new(connection, &task.outgoing)?,
             lag: samples::histogram(),
             next: 0,
             due_ns: 0,
@@ -79,7 +63,7 @@ impl Sender {
             give_up_ns: schedule.end_ns() + schedule.measured_ns().max(MIN_OVERTIME_NS),
             task,
         };
-        sender.go_to(sender.task.index);
+        sender.go_to(sender.task.outgoing.index);
         Ok(sender)
     }
 
@@ -87,17 +71,6 @@ impl Sender {
     fn go_to(&mut self, number: u64) {
         let schedule = &self.task.schedule;
         (self.next, self.due_ns) = (number, if number < schedule.end { schedule.due_ns(number) } else { self.end_ns });
-    }
-
-    /// Returns the message's group.
-    #[inline(always)]
-    fn publish(&mut self, sample: usize, word: u64) -> ringway_ipc::Result<usize> {
-        if let Some(route) = &self.route {
-            return send(&mut self.publisher, route, self.task.size, word).map(|()| 0);
-        }
-        let sample = &self.samples[sample];
-        let envelope = Envelope::new(&self.exchange, &sample.key).encoded_properties(&sample.encoded_properties);
-        send(&mut self.publisher, envelope, self.task.size, word).map(|()| sample.group)
     }
 
     /// Publishes the next message if it is due. After `Done`, only `finish` may be called.
@@ -108,14 +81,11 @@ impl Sender {
             return Ok(Step::Wait(origin_ns + self.due_ns - now));
         };
         if self.next >= end || (now > origin_ns + self.give_up_ns && !self.lag.is_empty()) {
-            // A closing message for every group.
-            (0..self.groups.len()).try_for_each(|sample| self.publish(sample, LAST).map(drop))?;
+            self.source.close()?;
             return Ok(Step::Done);
         }
-        let sample = self.random.usize(..self.samples.len().max(1));
-        let group = self.publish(sample, self.next)?;
-        self.groups[group].add(self.next);
-        let mut stride = self.task.publishers;
+        self.source.send(self.next)?;
+        let mut stride = self.task.outgoing.publishers;
         if self.next >= first_measured {
             self.lag.saturating_record(lag);
         } else if now > origin_ns + self.warm_up_ns {
@@ -151,8 +121,7 @@ impl Sender {
         }
     }
 
-    pub fn finish(mut self) -> Result<Sent> {
-        self.publisher.wait_for_confirms()?;
-        Ok(Sent { groups: self.groups, lag: Samples::of(&self.lag) })
+    pub fn finish(self) -> Result<Sent> {
+        Ok(Sent { groups: self.source.finish()?, lag: Samples::of(&self.lag) })
     }
 }

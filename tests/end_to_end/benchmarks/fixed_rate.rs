@@ -61,21 +61,25 @@ fn definitions(place: &Place, arguments: Value) -> String {
         "queues": (["all", "europe", "america", "idle"].map(queue)),
         "bindings": [binding("all", "*.*"), binding("europe", "eu.*"), binding("america", "us.*")],
     });
-    format!("latency --definitions {} --to orders", place.file("definitions.json", file.to_string()))
+    format!("--definitions {} --to orders", place.file("definitions.json", file.to_string()))
 }
 
 #[test]
 fn the_users_definitions_decide_which_queues_are_timed() {
     let place = Place::new();
     let flags = definitions(&place, json!({}));
-    let figures = figures(&format!("{flags} --key eu.a --key us.b --rate 2k --consumers 3 --vhost shop --repeat 2"));
+    let figures =
+        figures(&format!("latency {flags} --key eu.a --key us.b --rate 2k --consumers 3 --vhost shop --repeat 2"));
     assert_samples(&figures, 200, 2);
-    run(&format!("bench {flags} --key nowhere")).fails(&["\"nowhere\" reaches no queue"]);
+    run(&format!("bench throughput {flags} --key eu.a --seconds 0.02")).success();
+    run(&format!("bench latency {flags} --key nowhere")).fails(&["\"nowhere\" reaches no queue"]);
 }
 
 #[test]
 fn a_lost_message_fails_the_run() {
     let place = Place::new();
     let flags = definitions(&place, json!({ "x-max-length": 1 }));
-    run(&format!("bench {flags} --key eu.a --burst 5000 --seconds 0.05 --path oneway")).fails(&["did not deliver"]);
+    for benchmark in ["latency --burst 5000 --path oneway", "throughput"] {
+        run(&format!("bench {benchmark} {flags} --key eu.a --seconds 0.05")).fails(&["did not deliver"]);
+    }
 }

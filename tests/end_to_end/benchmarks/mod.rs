@@ -41,6 +41,8 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
         "--size 3000000",
         "--persistent --in-flight 50 --fanout 2",
         "--workers 3",
+        "--publishers 3",
+        "--publishers 2 --consumers 3 --exchange topic --bindings 50 --size 100000",
         "--routers 2 --fanout 2 --cores none --warmup 0",
         "--loan --size 1000000 --fanout 3",
         "--size 17000000",
@@ -89,6 +91,7 @@ fn flags_that_cannot_be_met_are_refused() {
         assert_eq!(outcome.status.code(), Some(2), "{flags}");
         assert_mentions(outcome.stderr, &[cause]);
     }
+    assert_eq!(run("bench throughput --publishers 2 --batch 8").status.code(), Some(2));
     run("bench latency --consumers 2").fails(&["--consumers is 2", "--fanout"]);
     run("bench latency --cores 0,0").fails(&["three of the allowed cores"]);
 }

@@ -1,4 +1,4 @@
-//! Where an open-loop run's messages go: a generated topology, the feed, or the user's own definitions.
+//! Where a run's messages go: a generated topology, the feed, or the user's own definitions.
 
 use crate::bench::traffic::{EXCHANGE, Sample, Traffic};
 use anyhow::{Result, ensure};
