@@ -5,7 +5,10 @@ use crate::forking::{expect_success, finish_child, fork, if_in_own_process, star
 use ringway::daemon::StartError;
 use ringway::settings::Cores;
 use ringway::{Embedded, Settings};
-use ringway_ipc::{Connection, Envelope, Error, ExchangeType, Overflow, Queue, WaitStrategy};
+use ringway_ipc::{Connection, Envelope, Error, ExchangeType, HostedRouter, Overflow, Queue, WaitStrategy};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 fn settings(place: &Place, routers: usize) -> Settings {
@@ -180,6 +183,38 @@ fn a_publisher_that_a_full_queue_holds_back_goes_on_when_another_process_consume
     (0..COUNT).for_each(|number| publisher.publish(("", "narrow"), number.to_string()).unwrap());
     publisher.wait_for_confirms().unwrap();
     assert!(consumer.finish().success() == String::from_iter((0..COUNT).map(|number| format!("{number}\n"))));
+}
+
+/// Notes what a connection asks of its router.
+#[derive(Debug, Default)]
+struct Witness {
+    turned: AtomicBool,
+    stood_aside: AtomicBool,
+}
+
+impl HostedRouter for Witness {
+    fn turn(&self) -> bool {
+        self.turned.store(true, Relaxed);
+        false
+    }
+
+    fn stand_aside(&self) {
+        self.stood_aside.store(true, Relaxed);
+    }
+}
+
+/// The router's own thread would take over without either, so no other test would miss them.
+#[test]
+fn a_turning_connection_turns_while_it_waits_and_stands_aside_before_it_blocks() {
+    let (daemon, witness) = (Daemon::start(&[]), Arc::new(Witness::default()));
+    daemon.with_queues(&["q"]);
+    let mut consumer = daemon.options().turning(witness.clone()).open().unwrap().consume("q").unwrap();
+    assert!(witness.stood_aside.swap(false, Relaxed) && !witness.turned.load(Relaxed));
+    eventually("a wait ends in sleep", || {
+        assert!(!consumer.wait(Duration::from_millis(20)).unwrap());
+        witness.stood_aside.load(Relaxed)
+    });
+    assert!(witness.turned.load(Relaxed));
 }
 
 #[test]
