@@ -9,7 +9,7 @@
 //! straight to the tables.
 //!
 //! The table is open-addressed with keys inline, so that a hash alone says which cache line holds
-//! the answer, and that line can be fetched while the message before is being delivered.
+//! the answer, and that line can be fetched while other messages are looked up.
 
 use crate::routing::Resolution;
 use crate::topology::{QueueId, VhostId};

@@ -18,6 +18,7 @@ use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
 use std::sync::Arc;
 
 const LARGE_BODY_BYTES: usize = 1024;
+const LOOK_UPS_AT_ONCE: usize = 8;
 
 /// A prepared route, and where it led when the tables last changed.
 pub struct Route {
@@ -177,25 +178,31 @@ impl Switch {
         bytes
     }
 
-    /// Routes frames for as long as the memo knows them, looking each up while the one before it
-    /// is delivered. Whatever stops it is left for `route_batch`. Returns the bytes routed.
+    /// Routes frames for as long as the memo knows them. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(never)]
     fn route_remembered(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
         let (reader, vhost) = (&inlet.reader, inlet.origin.vhost);
+        let Some(first) = self.probe(reader, 0, vhost) else { return 0 };
         let (mut bytes, mut count, mut clear) = (0, 0, 0);
-        let mut next = self.probe(reader, 0, vhost);
-        while let Some((frame, probe)) = next {
-            let end = bytes + frame.header.stride();
-            next = if end < max_bytes { self.probe(reader, end, vhost) } else { None };
-            let Some((metadata, queues)) = self.memo.find(probe, frame.content()) else { break };
-            if !self.queues.deliver_one(frame.header, None, metadata, frame.body(), queues) {
-                break;
+        // The look-ups of a group are all started before any is needed, so that their cache misses overlap.
+        let (mut group, mut len, mut end) = ([first; LOOK_UPS_AT_ONCE], 1, first.0.header.stride());
+        'groups: while len > 0 {
+            for &(frame, probe) in &group[..len] {
+                let Some((metadata, queues)) = self.memo.find(probe, frame.content()) else { break 'groups };
+                if !self.queues.deliver_one(frame.header, None, metadata, frame.body(), queues) {
+                    break 'groups;
+                }
+                (bytes, count) = (bytes + frame.header.stride(), count + 1);
+                clear += usize::from(self.queues.obstacles.is_empty());
             }
-            if count > 0 {
-                reader.read_ahead(bytes);
+            len = 0;
+            while len < LOOK_UPS_AT_ONCE
+                && end < max_bytes
+                && let Some(next) = self.probe(reader, end, vhost)
+            {
+                reader.read_ahead(end);
+                (group[len], len, end) = (next, len + 1, end + next.0.header.stride());
             }
-            (bytes, count) = (end, count + 1);
-            clear += usize::from(self.queues.obstacles.is_empty());
         }
         inlet.reader.advance(bytes);
         inlet.note_routed(count, clear);
