@@ -134,8 +134,14 @@ impl<O: Outlet> Queue<O> {
             lane.write(parcel, stamp, true, services);
         }
         let budget = &self.books.identity.gauge.budget;
-        let spilled =
-            parcel.after(dealt).is_some_and(|rest| lane.push(rest, stamp.after(dealt), logged, budget, services));
+        let spilled = parcel.after(dealt).is_some_and(|rest| {
+            // The ceiling has let this loan in on the word that a direct queue would not copy it.
+            if self.direct && rest.loan.is_some() {
+                lane.insert(Held::copy(rest), stamp);
+                return false;
+            }
+            lane.push(rest, stamp.after(dealt), logged, budget, services)
+        });
         self.writes = logged || spilled;
         parcel.count()
     }

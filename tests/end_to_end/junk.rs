@@ -277,3 +277,17 @@ fn an_archive_that_nests_too_deep_is_an_error_and_no_stack_overflow() {
     }
     assert_eq!(drain(&connection, "q", |message| message.archived::<Chain>().is_ok()), [true, false]);
 }
+
+#[test]
+fn a_large_message_that_hides_most_of_its_memory_is_junk() {
+    let daemon = Daemon::start(&[]);
+    let connection = daemon.with_queues(&["q"]);
+    let mut client = RawClient::connect(&daemon);
+    let (Reply::Pool(pool), _) = client.exchange(&Request::OpenSinglePool(32 << 20)) else { panic!("no pool") };
+    let header = Header::new(kind::LOAN, 0, 0, 3, Place::BYTES).to_bytes();
+    let frame = [&header[..], &[0, 1, b'q'], &[0; 13], &Place { pool, slot: 0, len: 1 }.to_bytes()].concat();
+    let rings = client.call(&Request::OpenPublisher);
+    client.write(&rings[0], &frame);
+    client.expect_to_be_dropped();
+    assert_eq!(counts(&connection, "q").routed, 0);
+}

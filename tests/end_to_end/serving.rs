@@ -162,7 +162,8 @@ fn ten_thousand_queues_and_three_hundred_clients_fit_a_soft_limit_of_1024_files(
     let place = Place::new();
     let mut serve = Command::new("sh");
     serve.args(["-c", r#"ulimit -Sn 1024 && exec "$@""#, "sh", BINARY, "serve", "--cores", "none", "--routers", "3"]);
-    let daemon = Daemon::launch(&place, serve.arg("--socket").arg(place.socket()));
+    let daemon =
+        Daemon::launch(&place, serve.arg("--socket").arg(place.socket()).arg("--data-dir").arg(place.data_dir()));
 
     let admin = daemon.connect();
     for queue in (0..10_000).map(|number| format!("q{number}")) {

@@ -51,6 +51,7 @@ fn idle(run: &Run) -> Outcome {
     let on_socket = |arguments: &[&str]| {
         let mut command = ringway();
         command.args(arguments).arg("--socket").arg(run.dir.join("socket"));
+        command.env("RINGWAY_DATA_DIR", run.dir.join("data"));
         command
     };
     let become_quietly =

@@ -154,6 +154,10 @@ impl Buffer {
     /// Takes over the slot that a publisher names.
     pub fn at(place: Place, pool: &Arc<Pool>, budget: &Arc<Budget>) -> Result<Buffer, Corrupt> {
         place.offset(pool.slot_bytes, pool.region.size()).ok_or(Corrupt("a loan lies outside its pool"))?;
+        // No part of such a pool can be freed, so all of it must be charged.
+        if pool.signals.is_none() && place.len as usize != pool.slot_bytes {
+            return Err(Corrupt("a large message does not fill its pool"));
+        }
         // ORDERING(slot-state): pairs with `Buffer::drop`, which comes before the slot's return.
         if pool.state.fetch_or(1 << place.slot, AcqRel) & 1 << place.slot != 0 {
             return Err(Corrupt("it published a loan twice"));
