@@ -109,6 +109,8 @@ fn a_stalled_queue_copies_past_its_quota_and_the_others_go_on_borrowing(routers:
     let (mut publisher, route) = (ringway.publisher().unwrap(), ringway.prepare("amq.fanout", "key").unwrap());
     for number in 0..300 {
         lend(&mut publisher, &route, number);
+        // A router that lags would keep buffers too.
+        publisher.wait_for_confirms().unwrap();
         assert!(is_frame(receive(&mut quick).message(), number));
     }
     assert!(matches!(pools(&daemon)[..], [bytes] if bytes < 64 * FRAME as u64));
