@@ -1,8 +1,7 @@
 //! Giving routed messages to their queues, here or over a link.
 
 use super::{Queues, Slot, note_if_full};
-use crate::queue::RouteName;
-use crate::queue::{Identity, Parcel, Queue, note};
+use crate::queue::{Identity, Parcel, Queue, RouteName, note};
 use crate::router::pool::Pool;
 use crate::router::replies::{self, Reply, Sender};
 use crate::topology::QueueId;
@@ -89,8 +88,8 @@ impl Queues {
         outcome
     }
 
-    /// [`Queues::admit`] and [`Queues::deliver`] for one message that is neither persistent nor expiring. Its usual way calls
-    /// nothing, so that the caller's loop keeps its state in registers.
+    /// [`Queues::admit`] and [`Queues::deliver`] for one message that is neither persistent nor expiring.
+    /// Its usual way calls nothing, so that the caller's loop keeps its state in registers.
     #[inline(always)]
     pub fn deliver_one(
         &mut self,
@@ -127,7 +126,8 @@ impl Queues {
         self.deliver_checked(Parcel::new(Run::one(header, metadata, body), route), targets)
     }
 
-    /// Likewise for any run that is no loan, and whose flags are all set. If it returns false, it has done nothing.
+    /// [`Queues::admit`] and [`Queues::deliver`] for a run that is no loan, and whose properties call for no flag.
+    /// If it returns false, it has done nothing.
     #[inline(always)]
     pub fn deliver_plain(&mut self, run: Run<'_>, route: Option<&Arc<RouteName>>, targets: &[QueueId]) -> bool {
         match run.count {
