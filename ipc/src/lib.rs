@@ -51,7 +51,7 @@ pub use error::{Error, Limit, Refusal, Result};
 pub use properties::Properties;
 pub use reports::{
     Blockage, ClientStatus, ConsumerStatus, DeclaredQueue, ExchangeStatus, Explanation, Fullness, Hop, ImportReport,
-    NearMiss, QueueCounts, QueueStatus,
+    NearMiss, QueueCounts, QueueStatus, RouterStatus,
 };
 pub use rkyv;
 #[doc(inline)]

@@ -175,6 +175,20 @@ pub struct ClientStatus {
     pub blocked_by: Vec<Blockage>,
 }
 
+/// One of the daemon's router threads.
+#[derive(Clone, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
+pub struct RouterStatus {
+    /// The core that it is pinned to.
+    pub core: Option<u32>,
+    /// The number of publishers that it reads.
+    pub publishers: u64,
+    /// The longest that a call, such as a bind or a deletion, has kept it from routing. This is its own
+    /// processor time, or the time that passed if the call made it stand still.
+    pub longest_pause: std::time::Duration,
+    /// The same since this connection last asked.
+    pub recent_pause: std::time::Duration,
+}
+
 /// The outcome of importing definitions.
 #[derive(Clone, Default, PartialEq, Eq, Debug, Archive, Serialize, Deserialize)]
 pub struct ImportReport {

@@ -34,7 +34,8 @@ impl Flood {
             crowd.check(sent.iter(), drained.iter().flat_map(|drained| &drained.queues))?;
             let deliveries: u64 = drained.iter().map(|drained| drained.deliveries).sum();
             let done_ns = drained.iter().map(|drained| drained.done_ns).fold(self.end_ns, u64::max);
-            Ok(Measured::Throughput { deliveries_per_s: deliveries as f64 * 1e9 / (done_ns - self.warm_up_ns) as f64 })
+            let deliveries_per_s = deliveries as f64 * 1e9 / (done_ns - self.warm_up_ns) as f64;
+            Ok(Measured::Throughput { deliveries_per_s, further: Vec::new() })
         };
         crowd.run(|nth| Role::Pour(self, crowd.outgoing(nth)), |nth| Role::Drain(self, crowd.incoming(nth)), combine)
     }

@@ -1,7 +1,7 @@
 //! One message in flight, timed from each send to the next.
 
 use super::payload::{Check, LAST};
-use super::throughput::send;
+use super::sources::send;
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
 use ringway_ipc::{Connection, Consumer, Publisher, Route};

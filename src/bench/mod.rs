@@ -1,11 +1,13 @@
 //! `ringway bench`: real processes, a daemon with default settings, and every message checked.
 
+mod churn;
 mod command;
 mod cores;
 mod crowd;
 mod embedded;
 mod flood;
 mod helper;
+mod idlers;
 mod latency;
 mod machine;
 mod open_loop;
@@ -14,8 +16,10 @@ mod peer;
 mod placement;
 mod report;
 mod samples;
+mod sources;
 mod stage;
 mod throughput;
+mod timeline;
 mod traffic;
 mod workers;
 

@@ -2,10 +2,12 @@
 //!
 //! A peer is told its role, says when it is ready, and later says its result. It may say an error in place of either.
 
+use super::churn::Churn;
 use super::cores::pin;
 use super::crowd::{Incoming, Outgoing, Sink, Source};
 use super::flood::Flood;
 use super::helper::Helper;
+use super::idlers::Idlers;
 use super::latency::{Player, QUEUES};
 use super::open_loop::{Receiver, Receiving, Sender, Sending};
 use super::stage::Address;
@@ -28,6 +30,8 @@ pub enum Role {
     /// Creates a virtual host, and deletes it when the parent is done or gone.
     KeepVhost(String),
     Publish(Load),
+    Idle(Idlers),
+    Churn(Churn),
     Work {
         queue: String,
     },
@@ -90,6 +94,8 @@ fn perform(address: &Address, core: Option<usize>, role: Role) -> Result<()> {
             Ok(())
         }
         Role::Publish(load) => say(load.publish(&connection, ready)),
+        Role::Idle(idlers) => idlers.idle(address, ready),
+        Role::Churn(churn) => say(churn.run(&connection, origin_ns)),
         Role::Work { queue } => {
             let mut consumer = connection.consume_explicit(&queue, Default::default())?;
             ready()?;

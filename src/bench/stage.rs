@@ -119,6 +119,7 @@ impl PrivateDaemon {
 
     /// The other side of `start`: it serves in a temporary directory, until standard input closes.
     pub fn serve(routers: Routers) -> Result<()> {
+        crate::cli::raise_open_file_limit();
         let (_directory, settings) = routers.settings()?;
         let (socket, daemon) = (settings.socket.clone(), Daemon::bind(settings)?);
         crate::cli::output::print(&format!("{}\n", socket.display()))?;

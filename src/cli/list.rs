@@ -7,7 +7,7 @@ use crate::topology::json::table_to_json;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use ringway_ipc::{Binding, Blockage, ClientStatus, ConsumerStatus, ExchangeStatus, QueueStatus};
+use ringway_ipc::{Binding, Blockage, ClientStatus, ConsumerStatus, ExchangeStatus, QueueStatus, RouterStatus};
 use serde_json::{Value, json};
 
 /// The columns that a table has only if they say something.
@@ -19,7 +19,7 @@ const NOTHING: &str = "-";
     after_help = "Examples:\n  ringway list queues\n  ringway list consumers\n  ringway list bindings --vhost staging --json"
 )]
 pub struct List {
-    /// Clients and virtual hosts are those of the whole daemon
+    /// Clients, routers and virtual hosts are those of the whole daemon
     what: Listing,
     /// Print a JSON array, which has more fields than the table
     #[arg(long)]
@@ -33,6 +33,7 @@ enum Listing {
     Consumers,
     Bindings,
     Clients,
+    Routers,
     Vhosts,
 }
 
@@ -51,6 +52,7 @@ impl Listing {
             }
             Listing::Bindings => target.connect()?.bindings()?.iter().map(binding_json).collect(),
             Listing::Clients => target.connect_to_root()?.clients()?.iter().map(client_json).collect(),
+            Listing::Routers => target.connect_to_root()?.routers()?.iter().enumerate().map(router_json).collect(),
             Listing::Vhosts => target.connect_to_root()?.vhosts()?.iter().map(|name| json!({"name": name})).collect(),
         })
     }
@@ -76,6 +78,7 @@ impl Listing {
             }
             Listing::Bindings => &["source", "destination", "destination_type", "routing_key", "arguments"],
             Listing::Clients => &["id", "name", "pid", "vhost", "publishers", "consuming", "blocked_by"],
+            Listing::Routers => &["router", "core", "publishers", "longest_pause_ns"],
             Listing::Vhosts => &["name"],
         }
     }
@@ -212,6 +215,15 @@ fn client_json(client: &ClientStatus) -> Value {
         "publishers": client.publishers,
         "consuming": client.consuming,
         "blocked_by": Vec::from_iter(client.blocked_by.iter().map(blockage_json)),
+    })
+}
+
+fn router_json((index, router): (usize, &RouterStatus)) -> Value {
+    json!({
+        "router": index,
+        "core": router.core,
+        "publishers": router.publishers,
+        "longest_pause_ns": router.longest_pause.as_nanos() as u64,
     })
 }
 

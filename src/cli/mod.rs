@@ -20,6 +20,8 @@ mod request;
 mod serve;
 pub(crate) mod values;
 
+pub(crate) use serve::raise_open_file_limit;
+
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use ringway_ipc::Connection;

@@ -155,7 +155,7 @@ impl Serve {
 }
 
 /// Each client takes descriptors, and the usual soft limit of 1024 exists only for programs that use `select`.
-fn raise_open_file_limit() {
+pub fn raise_open_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         warn(format_args!("cannot raise the limit on open files ({error}): raise `ulimit -n` to serve many clients"));

@@ -19,6 +19,7 @@ use ringway_ipc::control::{Reply, Request};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 
 /// The most changes, queues or routes that a router takes between two batches of messages.
@@ -119,6 +120,7 @@ impl Broker {
             Request::ListQueues(name) => self.list_queues(vhost, name.as_deref()).map(Reply::Queues),
             Request::ListBindings => Ok(Reply::Bindings(self.topology.bindings(vhost))),
             Request::ListClients => Ok(Reply::Clients(self.list_clients())),
+            Request::ListRouters => Ok(Reply::Routers(self.list_routers(client))),
             Request::Explain { exchange, key, headers } => {
                 self.explain(vhost, exchange, key, headers).map(Reply::Explained)
             }
@@ -223,9 +225,14 @@ impl Broker {
         if !pause {
             return action(self);
         }
+        let began = Instant::now();
         self.fleet.on_each(|_| |router: &mut Router| router.set_paused(true));
         let outcome = action(self);
         self.fleet.on_each(|_| |router: &mut Router| router.set_paused(false));
+        // At the start there is nobody to hold up.
+        if !self.clients.is_empty() {
+            (0..self.fleet.len()).for_each(|router| self.fleet.pauses(router).borrow_mut().add(began.elapsed()));
+        }
         outcome
     }
 

@@ -28,6 +28,8 @@ pub struct Client {
     pub pools: BTreeMap<u64, Arc<Pool>>,
     routes: HashSet<u32>,
     pub fence: Fence,
+    /// Each router's count of pauses when this client last listed them.
+    pub pauses_seen: Vec<u64>,
     evicted: Rc<Notify>,
 }
 
@@ -73,6 +75,7 @@ impl Broker {
             pools,
             routes,
             fence,
+            pauses_seen: Vec::new(),
             evicted,
         };
         self.clients.insert(origin.client, client);

@@ -3,17 +3,20 @@
 use super::StartError;
 use super::cores::{self, Seat};
 use super::host::{Ending, Host};
+use super::pauses::{Pauses, timed};
 use crate::queue::{Budget, Services};
 use crate::router::{Doorbell, Fault, Mailbox, Porch, Router};
 use crate::settings::Settings;
 use crate::store;
 use crossbeam::queue::ArrayQueue;
 use ringway_ipc::shm::signals::Fence;
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 use tokio::sync::mpsc::UnboundedSender;
 
 struct Member {
@@ -22,6 +25,7 @@ struct Member {
     pool: OwnedFd,
     seat: Option<Seat>,
     ending: Ending<()>,
+    pauses: RefCell<Pauses>,
 }
 
 pub struct Fleet {
@@ -31,16 +35,21 @@ pub struct Fleet {
     pub budget: Arc<Budget>,
 }
 
-/// The result of a job that a router may not have finished.
-struct Pending<T>(Arc<ArrayQueue<T>>);
+/// A job that a router may not have finished.
+struct Pending<'a, T> {
+    /// With the longest that the job took of any one turn.
+    result: Arc<ArrayQueue<(T, Duration)>>,
+    member: &'a Member,
+}
 
-impl<T> Pending<T> {
+impl<T> Pending<'_, T> {
     fn wait(self, host: &dyn Host) -> T {
         loop {
-            match self.0.pop() {
-                Some(result) => return result,
-                None => host.park(None),
+            if let Some((result, pause)) = self.result.pop() {
+                self.member.pauses.borrow_mut().add(pause);
+                return result;
             }
+            host.park(None);
         }
     }
 }
@@ -78,7 +87,7 @@ impl Fleet {
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let core = seat.as_ref().map(|seat| seat.core);
             let ending = fleet.host.run_router(fleet.len(), router, porch.clone(), core)?;
-            fleet.members.push(Member { mailbox, porch, pool, seat, ending });
+            fleet.members.push(Member { mailbox, porch, pool, seat, ending, pauses: RefCell::default() });
         }
         Ok(fleet)
     }
@@ -89,6 +98,10 @@ impl Fleet {
 
     pub fn cores(&self) -> Vec<Option<usize>> {
         self.members.iter().map(|member| member.seat.as_ref().map(|seat| seat.core)).collect()
+    }
+
+    pub fn pauses(&self, router: usize) -> &RefCell<Pauses> {
+        &self.members[router].pauses
     }
 
     /// A new doorbell for each router, to give to a client.
@@ -128,12 +141,15 @@ impl Fleet {
         &self,
         router: usize,
         mut job: impl FnMut(&mut Router) -> Option<T> + Send + 'static,
-    ) -> Pending<T> {
+    ) -> Pending<'_, T> {
         let (result, caller) = (Arc::new(ArrayQueue::new(1)), thread::current());
-        let pending = Pending(result.clone());
+        let pending = Pending { result: result.clone(), member: &self.members[router] };
+        let mut longest = Duration::ZERO;
         self.members[router].mailbox.post(Box::new(move |router| {
-            let Some(outcome) = job(router) else { return false };
-            result.force_push(outcome);
+            let (outcome, pause) = timed(|| job(router));
+            longest = longest.max(pause);
+            let Some(outcome) = outcome else { return false };
+            result.force_push((outcome, longest));
             caller.unpark();
             true
         }));

@@ -11,6 +11,7 @@ mod fleet;
 mod host;
 mod listener;
 mod loans;
+mod pauses;
 mod queues;
 mod reports;
 mod shared_router;

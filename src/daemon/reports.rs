@@ -7,7 +7,7 @@ use crate::topology::{QueueId, VhostId};
 use ringway_ipc::shm::frame::Metadata;
 use ringway_ipc::{
     Blockage, ClientStatus, ConsumerStatus, ExchangeStatus, Explanation, Fullness, Limit, Properties, QueueStatus,
-    Refusal, Table,
+    Refusal, RouterStatus, Table,
 };
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -59,6 +59,23 @@ impl Broker {
     fn consumer_status(&self, Holding { client, terms, active, in_flight, settled }: Holding) -> ConsumerStatus {
         let (name, pid) = (self.clients[&client].name.clone(), self.clients[&client].pid);
         ConsumerStatus { client, name, pid, options: terms.options, active, in_flight, settled }
+    }
+
+    pub fn list_routers(&mut self, client: ClientId) -> Vec<RouterStatus> {
+        let mut seen = std::mem::take(&mut self.client(client).pauses_seen);
+        seen.resize(self.fleet.len(), 0);
+        let mut list = Vec::new();
+        for (index, core) in self.fleet.cores().into_iter().enumerate() {
+            let pauses = self.fleet.pauses(index).borrow();
+            list.push(RouterStatus {
+                core: core.map(|core| core as u32),
+                publishers: self.publishers[index] as u64,
+                longest_pause: pauses.longest_from(0),
+                recent_pause: pauses.longest_from(std::mem::replace(&mut seen[index], pauses.count())),
+            });
+        }
+        self.client(client).pauses_seen = seen;
+        list
     }
 
     pub fn list_clients(&self) -> Vec<ClientStatus> {

@@ -7,7 +7,9 @@ use super::{Consumer, Publisher, Route};
 use crate::control::{Reply, Request};
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
 use crate::error::{Refusal, Result};
-use crate::reports::{ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus};
+use crate::reports::{
+    ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus, RouterStatus,
+};
 use crate::shm::backoff::WaitStrategy;
 use crate::table::Table;
 use std::path::PathBuf;
@@ -260,6 +262,11 @@ impl Connection {
     /// The connections to every virtual host, this one included.
     pub fn clients(&self) -> Result<Vec<ClientStatus>> {
         call!(self, Request::ListClients => Clients)
+    }
+
+    /// The daemon's routers, in the order of their numbers.
+    pub fn routers(&self) -> Result<Vec<RouterStatus>> {
+        call!(self, Request::ListRouters => Routers)
     }
 
     /// Where such a message would go, and why. Nothing is published.

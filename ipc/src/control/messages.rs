@@ -5,7 +5,9 @@
 use crate::consume_options::ConsumeOptions;
 use crate::declarations::{Binding, DeleteIf, Exchange, Queue};
 use crate::error::Refusal;
-use crate::reports::{Blockage, ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus};
+use crate::reports::{
+    Blockage, ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus, RouterStatus,
+};
 use crate::table::Table;
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -46,6 +48,7 @@ pub enum Request {
     ListQueues(Option<String>),
     ListBindings,
     ListClients,
+    ListRouters,
     Explain {
         exchange: String,
         key: String,
@@ -124,6 +127,7 @@ pub enum Reply {
     Queues(Vec<QueueStatus>),
     Bindings(Vec<Binding>),
     Clients(Vec<ClientStatus>),
+    Routers(Vec<RouterStatus>),
     Explained(Explanation),
     Route(u32),
     /// Carries the frames and signals of the ingress ring, then those of the ring of returns.

@@ -25,7 +25,7 @@ pub fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64> + Clon
     }
 }
 
-fn size(text: &str) -> Result<usize> {
+pub fn size(text: &str) -> Result<usize> {
     let (bytes, most) = (values::size(text)?.as_u64() as usize, Limits::default().max_message_bytes);
     ensure!((payload::MIN_BYTES..=most).contains(&bytes), "it must be from {} to {most} bytes", payload::MIN_BYTES);
     Ok(bytes)

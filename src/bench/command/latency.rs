@@ -128,7 +128,7 @@ impl Latency {
             refuse("--path embedded hosts one router of its own: leave out --existing and --routers");
         }
         let traffic = self.shape.traffic();
-        let routed = traffic.exchange.is_some() || traffic.fanout > 1 || self.shape.needs_crowd();
+        let routed = traffic.exchange.is_some() || traffic.fanout > 1 || traffic.chain > 0 || self.shape.needs_crowd();
         let timed = !self.rate.is_empty() || self.traffic.is_some() || self.burst.is_some() || self.pause.is_some();
         if !(routed || timed || path == LatencyPath::Oneway) {
             return self;

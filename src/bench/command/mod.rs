@@ -2,6 +2,7 @@
 
 mod compare;
 mod flags;
+mod hardship;
 mod latency;
 mod shape;
 mod throughput;

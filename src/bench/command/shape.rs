@@ -4,7 +4,7 @@ use super::flags::count;
 use crate::bench::cores::Layout;
 use crate::bench::crowd::{Crowd, Routes};
 use crate::bench::stage::Address;
-use crate::bench::traffic::{Kind, Traffic};
+use crate::bench::traffic::{KEYED_GROUPS, Kind, Traffic};
 use crate::cli::values::{self, Field};
 use crate::cli::{Target, definitions, output};
 use anyhow::{Context, Result};
@@ -35,8 +35,14 @@ pub struct Shape {
     /// The number of different keys, or sets of headers, to draw from
     #[arg(long, value_name = "N", default_value_t = 1024, requires = "exchange", value_parser = count(1..=10_000_000), help_heading = "Routing")]
     keys: usize,
+    /// Pad the five words of each key, and of each binding, so that a key has this many bytes
+    #[arg(long, value_name = "N", requires = "exchange", value_parser = count(64..=255), help_heading = "Routing")]
+    key_bytes: Option<usize>,
+    /// The exchange-to-exchange bindings that each message crosses first
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0..=1000), help_heading = "Routing")]
+    chain: usize,
     /// Route through this RabbitMQ definitions file, and consume every queue that the messages reach
-    #[arg(long, value_name = "FILE", requires = "to", conflicts_with_all = ["exchange", "fanout", "existing"], help_heading = "Routing")]
+    #[arg(long, value_name = "FILE", requires = "to", conflicts_with_all = ["exchange", "fanout", "chain", "existing"], help_heading = "Routing")]
     #[serde(serialize_with = "path_as_text")]
     definitions: Option<PathBuf>,
     /// The exchange of that file to publish to
@@ -63,7 +69,8 @@ pub struct Shape {
 
 impl Shape {
     pub fn traffic(&self) -> Traffic {
-        Traffic { exchange: self.exchange, bindings: self.bindings, keys: self.keys, fanout: self.fanout }
+        let Shape { exchange, bindings, keys, fanout, key_bytes, chain, .. } = *self;
+        Traffic { exchange, bindings, keys, fanout, key_bytes, chain, most_groups: KEYED_GROUPS, durable: true }
     }
 
     /// Whether it takes more than one publisher, one consumer and a generated topology.

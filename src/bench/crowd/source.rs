@@ -3,7 +3,7 @@
 use super::Tally;
 use super::routes::Menu;
 use crate::bench::payload::LAST;
-use crate::bench::throughput::send;
+use crate::bench::sources::send;
 use crate::bench::traffic::Sample;
 use anyhow::Result;
 use ringway_ipc::{Connection, Envelope, Publisher, Route};

@@ -48,8 +48,15 @@ pub struct Pace {
 
 /// The result of one run.
 pub enum Measured {
-    Throughput { deliveries_per_s: f64 },
-    Latency { intervals: Vec<Interval>, pace: Option<Pace> },
+    /// The further figures come with their names.
+    Throughput {
+        deliveries_per_s: f64,
+        further: Vec<(&'static str, f64)>,
+    },
+    Latency {
+        intervals: Vec<Interval>,
+        pace: Option<Pace>,
+    },
 }
 
 impl Measured {
@@ -62,7 +69,11 @@ impl Measured {
     }
 
     fn deliveries_per_s(&self) -> Option<f64> {
-        if let Measured::Throughput { deliveries_per_s } = self { Some(*deliveries_per_s) } else { None }
+        if let Measured::Throughput { deliveries_per_s, .. } = self { Some(*deliveries_per_s) } else { None }
+    }
+
+    fn further(&self) -> &[(&'static str, f64)] {
+        if let Measured::Throughput { further, .. } = self { further } else { &[] }
     }
 
     /// In one line.
@@ -123,6 +134,11 @@ pub fn figures(point: Point, runs: &[(Measured, Conditions)]) -> Map<String, Val
     if let Some(rate) = median(measured.iter().filter_map(|run| run.deliveries_per_s())) {
         put("deliveries_per_s", json!(rate.round() as u64));
         put("gb_per_s", json!(rate * point.size as f64 / 1e9));
+        let further = || measured.iter().flat_map(|run| run.further());
+        for &(key, _) in further() {
+            let values = further().filter(|figure| figure.0 == key).map(|figure| figure.1);
+            put(key, json!(median(values).map(|value| value.round() as u64)));
+        }
     } else {
         let latencies = pool(measured.iter().copied());
         PERCENTILES.iter().for_each(|&(key, quantile)| put(key, json!(latencies.value_at_quantile(quantile))));

@@ -50,9 +50,31 @@ fn every_kind_of_throughput_run_delivers_all_its_messages_in_order() {
         "--exchange topic --fanout 2 --bindings 200",
         "--exchange fanout --fanout 3",
         "--exchange headers --bindings 100 --keys 1",
+        "--mixed-sizes 8,32,1000,70000 --batch 3",
+        "--routes 2 --chain 3",
+        "--routes 20 --exchange headers --bindings 50 --message-ids --chain 1",
+        "--message-ids --mixed-sizes 13,40",
+        "--persistent --transient",
+        "--exchange topic --bindings 50 --key-bytes 255 --chain 2 --message-ids",
+        "--exchange direct --bindings 50 --key-bytes 64 --chain 2 --publishers 2",
+        "--idle-publishers 5 --idle-consumers 20",
     ] {
         assert!(figures(&format!("throughput {options}"))["deliveries_per_s"].as_u64().unwrap() > 0, "{options}");
     }
+}
+
+#[test]
+fn bindings_that_come_and_go_leave_the_traffic_whole_and_are_timed() {
+    for (options, names) in [
+        ("--exchange topic --churn max", &["binds_per_s", "bind_p50_ns", "router_pause_ns"][..]),
+        ("--exchange headers --churn 500 --chain 1", &["binds_per_s", "bind_p50_ns", "router_pause_ns"]),
+        ("--exchange direct --delete-bindings 600 --routes 3", &["delete_ns", "router_pause_ns"]),
+    ] {
+        let figures = figures(&format!("throughput --bindings 50 {options}"));
+        assert!(names.iter().all(|&name| figures[name].as_u64().unwrap() > 0), "{figures}");
+        assert!(figures["consumer_gap_ns"].is_u64(), "{figures}");
+    }
+    run("bench throughput --exchange fanout --churn 1").fails(&["fanout", "--exchange"]);
 }
 
 #[test]
