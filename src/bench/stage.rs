@@ -121,7 +121,8 @@ impl PrivateDaemon {
     pub fn serve(routers: Routers) -> Result<()> {
         crate::cli::raise_open_file_limit();
         let (_directory, settings) = routers.settings()?;
-        let (socket, daemon) = (settings.socket.clone(), Daemon::bind(settings)?);
+        let (socket, mut daemon) = (settings.socket.clone(), Daemon::bind(settings)?);
+        daemon.avoid_router_cores();
         crate::cli::output::print(&format!("{}\n", socket.display()))?;
         let parent_gone = async {
             let _ = tokio::task::spawn_blocking(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink())).await;

@@ -123,6 +123,7 @@ impl Serve {
             // Before the socket exists, so that no signal can leave it behind.
             let shutdown = shutdown_signal()?;
             let mut daemon = Daemon::bind(settings)?;
+            daemon.avoid_router_cores();
             if let Some((path, json)) = definitions {
                 let imported = daemon.import(&json, &target.vhost, self.strict);
                 let report = imported.with_context(|| definitions::cannot_import(path))?;

@@ -7,6 +7,7 @@ use super::clients::{Answer, Client};
 use super::expiry::Expiry;
 use super::fleet::{Berths, Fleet};
 use super::host::Host;
+use super::slices;
 use super::storage::{Restored, Storage};
 use crate::queue::Terms;
 use crate::router::{ClientId, Fault, RingSizes, Router};
@@ -22,7 +23,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use tokio::sync::mpsc::UnboundedSender;
 
-/// The most changes, queues or routes that a router takes between two batches of messages.
+/// The most queues or routes that a router takes between two batches of messages.
 /// A simulation has few, so its slices are short.
 pub const SLICE: usize = if cfg!(test) { 4 } else { 256 };
 
@@ -210,12 +211,7 @@ impl Broker {
                 let messages = broker.retained_due(retainer, target, edges);
                 broker.fleet.on(broker.home(target), move |router| router.hand_over(target, &messages));
             }
-            for start in (0..changes.len()).step_by(SLICE) {
-                broker.fleet.on_each(|_| {
-                    let changes = changes.clone();
-                    move |router: &mut Router| router.apply(&changes[start..changes.len().min(start + SLICE)])
-                });
-            }
+            slices::apply(&broker.fleet, &changes);
         });
         removed.chunks(SLICE).map(|queues| self.close_queues(queues)).sum()
     }

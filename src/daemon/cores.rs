@@ -2,6 +2,7 @@
 
 use super::StartError;
 use crate::settings::Cores;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
@@ -15,6 +16,13 @@ pub struct Seat {
 
 fn claim(core: usize) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("ringway-core-{core}")).ok()?).ok()
+}
+
+/// Takes the `taken` cores from those that this thread may use, unless none would be left. Returns whether it did.
+pub fn avoid(taken: &[usize]) -> bool {
+    let Ok(mut allowed) = sched_getaffinity(None) else { return false };
+    taken.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| allowed.unset(core));
+    sched_setaffinity(None, &allowed).is_ok()
 }
 
 /// One entry for each router: `None` leaves it to the scheduler.

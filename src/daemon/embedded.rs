@@ -127,7 +127,8 @@ impl Drop for Embedded {
 fn bind(settings: Settings) -> Result<(tokio::runtime::Runtime, Daemon, Arc<SharedRouter>), StartError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let host = Rc::new(Threads { wait: settings.wait, shared: Some(Default::default()) });
-    let daemon = Daemon::bind_on(host.clone(), settings)?;
+    let mut daemon = Daemon::bind_on(host.clone(), settings)?;
+    daemon.avoid_router_cores();
     let router = host.shared.as_ref().and_then(|place| place.get()).expect("a daemon has a first router");
     Ok((runtime, daemon, router.clone()))
 }

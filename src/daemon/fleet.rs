@@ -16,8 +16,11 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
+
+/// A busy router gets to a job within about this long. Being woken would cost as much, and cost the router a system call.
+const SPIN_FOR_A_JOB: Duration = Duration::from_micros(40);
 
 struct Member {
     mailbox: Arc<Mailbox>,
@@ -30,7 +33,9 @@ struct Member {
 
 pub struct Fleet {
     members: Vec<Member>,
-    host: Rc<dyn Host>,
+    pub host: Rc<dyn Host>,
+    /// How long to poll for a job's result before sleeping.
+    spin: Duration,
     pub fence: Fence,
     pub budget: Arc<Budget>,
 }
@@ -43,13 +48,17 @@ struct Pending<'a, T> {
 }
 
 impl<T> Pending<'_, T> {
-    fn wait(self, host: &dyn Host) -> T {
+    fn wait(self, fleet: &Fleet) -> T {
+        let began = Instant::now();
+        while self.result.is_empty() && began.elapsed() < fleet.spin {
+            std::hint::spin_loop();
+        }
         loop {
             if let Some((result, pause)) = self.result.pop() {
                 self.member.pauses.borrow_mut().add(pause);
                 return result;
             }
-            host.park(None);
+            fleet.host.park(None);
         }
     }
 }
@@ -82,7 +91,7 @@ impl Fleet {
         let mailboxes = Vec::from_iter(doorbells.into_iter().map(|doorbell| Arc::new(Mailbox::new(doorbell))));
         let (budget, clock) = (Budget::new(&settings.limits, stores[0].status().clone()), host.clock());
         let services = stores.into_iter().map(|store| Services::new(clock.clone(), store)).collect();
-        let mut fleet = Fleet { members: Vec::new(), host, fence: Fence::available(), budget };
+        let mut fleet = Fleet { members: Vec::new(), host, spin: Duration::ZERO, fence: Fence::available(), budget };
         let routers = Router::fleet(&mailboxes, services, &settings.limits, &fleet.budget, fleet.fence, faults)?;
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let core = seat.as_ref().map(|seat| seat.core);
@@ -98,6 +107,13 @@ impl Fleet {
 
     pub fn cores(&self) -> Vec<Option<usize>> {
         self.members.iter().map(|member| member.seat.as_ref().map(|seat| seat.core)).collect()
+    }
+
+    /// Keeps this thread off the routers' cores, if they are all pinned and leave it one.
+    pub fn avoid_cores(&mut self) {
+        if Option::<Vec<_>>::from_iter(self.cores()).is_some_and(|taken| cores::avoid(&taken)) {
+            self.spin = SPIN_FOR_A_JOB;
+        }
     }
 
     pub fn pauses(&self, router: usize) -> &RefCell<Pauses> {
@@ -120,7 +136,7 @@ impl Fleet {
         router: usize,
         job: impl FnMut(&mut Router) -> Option<T> + Send + 'static,
     ) -> T {
-        self.post(router, job).wait(&*self.host)
+        self.post(router, job).wait(self)
     }
 
     /// Has one router run `job`.
@@ -134,7 +150,7 @@ impl Fleet {
         J: FnOnce(&mut Router) -> T + Send + 'static,
     {
         let pending = Vec::from_iter((0..self.len()).map(|router| self.post(router, once(job_for(router)))));
-        pending.into_iter().map(|pending| pending.wait(&*self.host)).collect()
+        pending.into_iter().map(|pending| pending.wait(self)).collect()
     }
 
     fn post<T: Send + 'static>(

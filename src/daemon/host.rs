@@ -30,6 +30,10 @@ pub trait Host {
     ) -> io::Result<Ending<()>>;
     /// Lets them work until this thread is unparked, for about `limit` at most.
     fn park(&self, limit: Option<Duration>);
+    /// Lets them work for `time`.
+    fn rest(&self, time: Duration) {
+        self.park(Some(time));
+    }
 }
 
 /// The real machine, with a thread for each router and one for the store.
@@ -76,6 +80,10 @@ impl Host for Threads {
 
     fn park(&self, limit: Option<Duration>) {
         limit.map_or_else(thread::park, thread::park_timeout);
+    }
+
+    fn rest(&self, time: Duration) {
+        thread::sleep(time);
     }
 }
 

@@ -15,6 +15,7 @@ mod pauses;
 mod queues;
 mod reports;
 mod shared_router;
+mod slices;
 mod storage;
 
 pub use embedded::Embedded;
@@ -83,6 +84,12 @@ impl Daemon {
     /// The core that each router is pinned to.
     pub fn router_cores(&self) -> Vec<Option<usize>> {
         self.broker.fleet.cores()
+    }
+
+    /// Keeps this thread, which is to [`serve`](Daemon::serve), off the routers' cores if it may use another.
+    /// Calls then take less from the traffic.
+    pub fn avoid_router_cores(&mut self) {
+        self.broker.fleet.avoid_cores();
     }
 
     /// Tells, on any thread, how many bytes of messages wait in memory.

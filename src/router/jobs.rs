@@ -11,6 +11,9 @@ use ringway_ipc::shm::signals::notice;
 use ringway_ipc::{Fullness, QueueCounts, Refusal};
 use std::sync::Arc;
 
+/// A publisher that has been silent for fewer turns than this counts as busy.
+const BUSY_TURNS: u32 = 64;
+
 /// One consumer of a queue, as of now.
 pub struct Holding {
     pub client: ClientId,
@@ -71,6 +74,11 @@ impl Router {
 
     pub fn apply(&mut self, changes: &[Change]) {
         changes.iter().for_each(|change| self.switch.apply(change));
+    }
+
+    /// Whether a publisher has had something routed just now.
+    pub fn is_busy(&self) -> bool {
+        !self.paused && self.inlets[..self.hot].iter().any(|inlet| inlet.idle_turns < BUSY_TURNS)
     }
 
     pub fn tables(&mut self) -> &mut Tables {
