@@ -232,6 +232,11 @@ impl Queue {
         self.with("x-newest-per-key", true)
     }
 
+    /// It lives on this router, counting from 0. A daemon with fewer routers counts round them.
+    pub fn router(self, router: u32) -> Queue {
+        self.with("x-router", whole(router))
+    }
+
     fn with(mut self, argument: &str, value: impl Into<Value>) -> Queue {
         self.arguments.set(argument, value).expect(FITS);
         self

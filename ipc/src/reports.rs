@@ -169,6 +169,8 @@ pub struct ClientStatus {
     pub vhost: String,
     /// The number of its open publishers.
     pub publishers: u64,
+    /// The router of each, oldest first.
+    pub publisher_routers: Vec<u32>,
     /// The queues that it consumes.
     pub consuming: Vec<String>,
     /// The full queues that hold its publishers back.

@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 
 /// The columns that a table has only if they say something.
 const OCCASIONAL: [&str; 3] = ["full", "laggards", "policy"];
+/// Those that it has only if the daemon has several routers.
+const PLACEMENT: [&str; 2] = ["router", "publisher_routers"];
 const NOTHING: &str = "-";
 
 #[derive(Args)]
@@ -70,6 +72,7 @@ impl Listing {
                 "backlog",
                 "full",
                 "laggards",
+                "router",
                 "policy",
                 "arguments",
             ],
@@ -77,7 +80,9 @@ impl Listing {
                 &["queue", "client", "name", "pid", "in_flight", "settled", "lagging", "active", "prefetch", "priority"]
             }
             Listing::Bindings => &["source", "destination", "destination_type", "routing_key", "arguments"],
-            Listing::Clients => &["id", "name", "pid", "vhost", "publishers", "consuming", "blocked_by"],
+            Listing::Clients => {
+                &["id", "name", "pid", "vhost", "publishers", "publisher_routers", "consuming", "blocked_by"]
+            }
             Listing::Routers => &["router", "core", "publishers", "longest_pause_ns"],
             Listing::Vhosts => &["name"],
         }
@@ -90,8 +95,11 @@ impl List {
         if self.json {
             return print_json(&rows.into());
         }
-        let is_used =
-            |column: &&str| !OCCASIONAL.contains(column) || rows.iter().any(|row| cell(row, column) != NOTHING);
+        let shows_placement = matches!(self.what, Listing::Routers) || target.connect_to_root()?.routers()?.len() > 1;
+        let is_used = |column: &&str| match OCCASIONAL.contains(column) {
+            true => rows.iter().any(|row| cell(row, column) != NOTHING),
+            false => shows_placement || !PLACEMENT.contains(column),
+        };
         let columns = Vec::from_iter(self.what.columns().iter().copied().filter(is_used));
         let headings = columns.iter().map(|column| column.to_uppercase()).collect();
         let cells = rows.iter().map(|row| columns.iter().map(|column| cell(row, column)).collect());
@@ -213,6 +221,7 @@ fn client_json(client: &ClientStatus) -> Value {
         "pid": client.pid,
         "vhost": client.vhost,
         "publishers": client.publishers,
+        "publisher_routers": client.publisher_routers,
         "consuming": client.consuming,
         "blocked_by": Vec::from_iter(client.blocked_by.iter().map(blockage_json)),
     })

@@ -42,6 +42,9 @@ pub struct QueueRules {
     /// Keep only the newest message of each routing key, and never hold up a publisher
     #[arg(long)]
     newest_per_key: bool,
+    /// Put it on this router, counting from 0
+    #[arg(long, value_name = "N")]
+    router: Option<u32>,
 }
 
 impl QueueRules {
@@ -56,6 +59,7 @@ impl QueueRules {
         let queue = self.dead_letter_routing_key.as_deref().into_iter().fold(queue, Queue::dead_letter_routing_key);
         let queue = self.max_priority.into_iter().fold(queue, Queue::max_priority);
         let queue = self.keep_newest.into_iter().fold(queue, Queue::keep_newest);
+        let queue = self.router.into_iter().fold(queue, Queue::router);
         let queue = if self.single_active_consumer { queue.single_active_consumer() } else { queue };
         if self.newest_per_key { queue.newest_per_key() } else { queue }
     }

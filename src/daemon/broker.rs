@@ -38,6 +38,8 @@ pub struct Broker {
     pub clients: BTreeMap<ClientId, Client>,
     /// The number of consumers of each queue that has any.
     pub consumers: HashMap<QueueId, usize>,
+    /// The router of each queue, by its id. It is chosen when the queue opens.
+    pub homes: Vec<usize>,
     /// The route ids in use, less one.
     pub routes: slab::Slab<()>,
     /// The number of publishers on each router.
@@ -67,6 +69,7 @@ impl Broker {
             ring_sizes: RingSizes::new(&limits),
             clients: BTreeMap::new(),
             consumers: HashMap::default(),
+            homes: Vec::new(),
             routes: slab::Slab::new(),
             last_id: 0,
             stopping: false,
@@ -128,6 +131,10 @@ impl Broker {
             Request::PrepareRoute { exchange, key, dropped } => {
                 self.drop_routes(client, dropped);
                 self.prepare_route(client, exchange, key).map(Reply::Route)
+            }
+            Request::PlacePublishers(router) => {
+                self.client(client).router = Some(router as usize % self.fleet.len());
+                Ok(Reply::Done)
             }
             Request::OpenPublisher => return self.open_publisher(client),
             Request::ClosePublisher(id) => {

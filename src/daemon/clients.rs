@@ -22,6 +22,8 @@ pub struct Client {
     pub pid: Option<u32>,
     /// Each with its router.
     pub publishers: BTreeMap<HandleId, usize>,
+    /// The router that it wants them on.
+    pub router: Option<usize>,
     pub consumers: BTreeMap<HandleId, Consuming>,
     /// Consumers whose queue was deleted. They may still be reading the pool, so their leases stay.
     pub orphans: BTreeMap<HandleId, Outlet>,
@@ -70,6 +72,7 @@ impl Broker {
             vhost: vhost.into(),
             pid,
             publishers,
+            router: None,
             consumers,
             orphans,
             pools,
@@ -134,7 +137,8 @@ impl Broker {
         let returns = Outlet::new(writer, None, *fence, client, id);
         let inlet = Box::new(Inlet::new(reader, returns, *origin, *fence, id));
 
-        let router = (0..self.fleet.len()).min_by_key(|&router| self.publishers[router]).unwrap_or(0);
+        let least_loaded = (0..self.fleet.len()).min_by_key(|&router| self.publishers[router]);
+        let router = self.clients[&client].router.or(least_loaded).unwrap_or(0);
         self.fleet.on(router, |router| router.add_publisher(inlet));
         self.publishers[router] += 1;
         self.client(client).publishers.insert(id, router);

@@ -16,7 +16,7 @@ use std::time::Instant;
 impl Broker {
     /// The router that a queue lives on.
     pub fn home(&self, queue: QueueId) -> usize {
-        queue.0 as usize % self.fleet.len()
+        self.homes[queue.0 as usize]
     }
 
     /// Opens those that `changes` add.
@@ -24,6 +24,9 @@ impl Broker {
         let mut slots = Vec::from_iter((0..self.fleet.len()).map(|_| Vec::new()));
         for change in changes {
             let Change::AddQueue { id, vhost, ref name, ref rules, store_id, durable } = *change else { continue };
+            let index = id.0 as usize;
+            self.homes.resize(self.homes.len().max(index + 1), 0);
+            self.homes[index] = self.topology.wanted_router(id).unwrap_or(index) % self.fleet.len();
             let gauge = self.fleet.budget.gauge();
             let identity = Arc::new(Identity { id, vhost, name: name.clone(), store_id, durable, gauge });
             let found = self.storage.recovered.remove(&store_id).unwrap_or_default();
@@ -70,8 +73,14 @@ impl Broker {
         vhost: VhostId,
         queue: ringway_ipc::Queue,
     ) -> Result<DeclaredQueue, Refusal> {
-        let Declared { id, name, warnings } = self.change(|topology| topology.declare_queue(vhost, queue, client))?;
+        let Declared { id, name, mut warnings } =
+            self.change(|topology| topology.declare_queue(vhost, queue, client))?;
         self.note_use(id);
+        let (home, routers) = (self.home(id), self.fleet.len());
+        if let Some(wanted) = self.topology.wanted_router(id).filter(|&wanted| wanted != home) {
+            let remedy = if wanted < routers { "restart the daemon to move it" } else { "raise --routers" };
+            warnings.push(format!("queue {name:?} is on router {home}, not {wanted}: {remedy}"));
+        }
         Ok(DeclaredQueue { name, warnings })
     }
 

@@ -86,6 +86,7 @@ impl Broker {
             pid: client.pid,
             vhost: client.vhost.clone(),
             publishers: client.publishers.len() as u64,
+            publisher_routers: client.publishers.values().map(|&router| router as u32).collect(),
             consuming: self.queue_names(client.consumers.values().map(|consuming| consuming.queue)),
             blocked_by: self.named(blockages.iter().filter(|blockage| blockage.0 == id).map(|blockage| blockage.2)),
         };

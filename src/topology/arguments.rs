@@ -2,6 +2,7 @@
 
 use super::Result;
 use super::json::value_to_json;
+use crate::settings::MAX_ROUTERS;
 use ringway_ipc::properties::MAX_TTL_MS;
 use ringway_ipc::{Limit, Overflow, Refusal, Table, Value};
 
@@ -23,6 +24,7 @@ pub(super) const MAX_PRIORITY: &str = "x-max-priority";
 pub(super) const MESSAGE_TTL: &str = "x-message-ttl";
 pub(super) const NEWEST_PER_KEY: &str = "x-newest-per-key";
 pub(super) const OVERFLOW: &str = "x-overflow";
+pub(super) const ROUTER: &str = "x-router";
 pub(super) const SINGLE_ACTIVE: &str = "x-single-active-consumer";
 
 #[derive(Clone, Copy)]
@@ -35,7 +37,7 @@ enum Rule {
 }
 
 /// The queue arguments that take effect.
-const ENFORCED: [(&str, Rule); 11] = [
+const ENFORCED: [(&str, Rule); 12] = [
     (DEAD_LETTER_EXCHANGE, Rule::Name),
     (DEAD_LETTER_KEY, Rule::Name),
     (EXPIRES, Rule::Between(1, MAX_TTL_MS as i64)),
@@ -46,6 +48,7 @@ const ENFORCED: [(&str, Rule); 11] = [
     (MESSAGE_TTL, Rule::Between(0, MAX_TTL_MS as i64)),
     (NEWEST_PER_KEY, Rule::Flag),
     (OVERFLOW, Rule::OneOf(&Overflow::NAMES)),
+    (ROUTER, Rule::Between(0, MAX_ROUTERS as i64 - 1)),
     (SINGLE_ACTIVE, Rule::Flag),
 ];
 

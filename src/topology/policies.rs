@@ -16,7 +16,7 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 const MAX_BACKTRACKS: usize = 100_000;
 
 /// The arguments that a policy may set, under their names without `x-`. An operator policy may set the first five.
-const SETTABLE: [&str; 7] = [
+const SETTABLE: [&str; 8] = [
     arguments::MESSAGE_TTL,
     arguments::EXPIRES,
     arguments::MAX_LENGTH,
@@ -24,6 +24,7 @@ const SETTABLE: [&str; 7] = [
     arguments::OVERFLOW,
     arguments::DEAD_LETTER_EXCHANGE,
     arguments::DEAD_LETTER_KEY,
+    arguments::ROUTER,
 ];
 
 /// An operator policy applies beside the ordinary one, and only to queues.
@@ -149,6 +150,7 @@ fn compile(pattern: &str) -> Result<Regex> {
 #[derive(Clone)]
 pub(super) struct Governance {
     pub rules: Arc<QueueRules>,
+    router: Option<u64>,
     policy: Option<Arc<Policy>>,
     operator_policy: Option<Arc<Policy>>,
 }
@@ -157,6 +159,11 @@ impl Topology {
     /// The rules of a queue that exists.
     pub fn queue_rules(&self, id: QueueId) -> &Arc<QueueRules> {
         &self.queue_node(id).governance.rules
+    }
+
+    /// The router that a queue's argument or policy asks for. The daemon may have fewer.
+    pub fn wanted_router(&self, id: QueueId) -> Option<usize> {
+        self.queues.get(id.0 as usize)?.governance.router.map(|router| router as usize)
     }
 
     /// The names of the policy and the operator policy that apply to a queue that exists.
@@ -212,7 +219,8 @@ impl Topology {
         let terms = terms_of(&operator_policy).over(terms_of(&policy));
         // A retainer lives as long as its exchange, and holds only copies.
         let terms = if is_retainer_name(&queue.name) { terms.limits_only() } else { terms };
-        Ok(Governance { rules: QueueRules::new(&queue.arguments, terms), policy, operator_policy })
+        let router = Terms::read(&queue.arguments).router.or(terms.router);
+        Ok(Governance { rules: QueueRules::new(&queue.arguments, terms), router, policy, operator_policy })
     }
 
     /// The matching policy of the highest priority, and among equals the first by name.

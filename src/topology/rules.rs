@@ -73,6 +73,7 @@ pub(super) struct Terms {
     overflow: Option<Overflow>,
     dead_letter_exchange: Option<Arc<str>>,
     dead_letter_key: Option<Arc<str>>,
+    pub router: Option<u64>,
 }
 
 impl Terms {
@@ -86,10 +87,11 @@ impl Terms {
             overflow: text(arguments::OVERFLOW).and_then(|name| name.parse().ok()),
             dead_letter_exchange: text(arguments::DEAD_LETTER_EXCHANGE),
             dead_letter_key: text(arguments::DEAD_LETTER_KEY),
+            router: number(arguments, arguments::ROUTER),
         }
     }
 
-    /// Of two numbers the lower counts. Of two other values, this one's does.
+    /// Of two limits the lower counts. Of two other values, this one's does.
     pub fn over(self, weaker: Terms) -> Terms {
         let lower = |first: Option<u64>, second| first.into_iter().chain(second).min();
         Terms {
@@ -100,6 +102,7 @@ impl Terms {
             overflow: self.overflow.or(weaker.overflow),
             dead_letter_exchange: self.dead_letter_exchange.or(weaker.dead_letter_exchange),
             dead_letter_key: self.dead_letter_key.or(weaker.dead_letter_key),
+            router: self.router.or(weaker.router),
         }
     }
 

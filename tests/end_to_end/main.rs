@@ -38,6 +38,7 @@ mod junk;
 mod loans;
 mod memory;
 mod newest;
+mod placement;
 mod promises;
 mod publishing;
 mod queue_rules;

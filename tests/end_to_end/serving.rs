@@ -54,7 +54,11 @@ fn routers_take_allowed_cores_that_no_other_daemon_has() {
         // A daemon outside this test may hold a core, and then one of ours finds none left.
         assert!(first.1.is_none() || first.1 != second.1, "both took core {:?}", first.1);
     }
-    assert_eq!(start_pinned(&["--cores", &lowest]).1.as_ref(), Some(&lowest));
+    let (daemon, core) = start_pinned(&["--cores", &lowest]);
+    assert_eq!(core.as_ref(), Some(&lowest));
+    let control_thread = sched_getaffinity(Some(rustix::process::Pid::from_child(&daemon.process.child))).unwrap();
+    assert_eq!(control_thread.is_set(cores[0]), cores.len() == 1, "the control thread keeps off the router's core");
+    drop(daemon);
 
     // A process inherits the cores of the thread that starts it.
     let restricted = std::thread::spawn(move || {

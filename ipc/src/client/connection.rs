@@ -29,6 +29,7 @@ pub struct ConnectOptions {
     pub(super) wait: WaitStrategy,
     pub(super) timeout: Duration,
     pub(super) reconnect: Option<Duration>,
+    pub(super) router: Option<u32>,
     pub(super) hosted: Option<Arc<dyn HostedRouter>>,
 }
 
@@ -42,6 +43,7 @@ impl Default for ConnectOptions {
             wait: Default::default(),
             timeout: DEFAULT_TIMEOUT,
             reconnect: None,
+            router: None,
             hosted: None,
         }
     }
@@ -82,6 +84,14 @@ impl ConnectOptions {
     /// The first connection is not waited for.
     pub fn reconnect(self, timeout: Duration) -> Self {
         ConnectOptions { reconnect: Some(timeout), ..self }
+    }
+
+    /// Has this router, counting from 0, read the connection's publishers. By default each gets the router
+    /// that has the fewest. A daemon with fewer routers counts round them.
+    ///
+    /// A message is quickest when its publisher and [its queue](Queue::router) are on the same one.
+    pub fn router(self, router: u32) -> Self {
+        ConnectOptions { router: Some(router), ..self }
     }
 
     /// Has publishers and consumers turn `router` while they wait. For an embedded daemon's use.

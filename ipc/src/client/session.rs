@@ -92,6 +92,9 @@ impl Session {
         session.max_message_bytes = max_message_bytes as usize;
         session.max_request_bytes = max_request_bytes as usize;
         session.fence = Fence::asymmetric_if(membarrier);
+        if let Some(router) = options.router {
+            session.call(&Request::PlacePublishers(router))?;
+        }
         Ok(session)
     }
 

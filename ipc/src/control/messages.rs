@@ -60,6 +60,8 @@ pub enum Request {
         key: String,
         dropped: Vec<u32>,
     },
+    /// Chooses the router of the publishers that are opened from now on.
+    PlacePublishers(u32),
     OpenPublisher,
     ClosePublisher(u64),
     WhyBlocked(u64),
