@@ -1,7 +1,7 @@
-//! A minimal AMQP 0-9-1 client: persistent messages from ready-made frames, confirms, and multiple acks.
+//! A minimal AMQP 0-9-1 client: messages from ready-made frames, confirms, multiple acks, and binding.
 
 use crate::harness::{Run, Side};
-use crate::workload::{Check, Endpoint, fill};
+use crate::workload::{Endpoint, Reader, fill, is_readable};
 use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -22,7 +22,9 @@ const CONNECTION_TUNE: Method = [0, 10, 0, 30];
 const CONNECTION_TUNE_OK: Method = [0, 10, 0, 31];
 const CONNECTION_OPEN: Method = [0, 10, 0, 40];
 const CHANNEL_OPEN: Method = [0, 20, 0, 10];
+const EXCHANGE_DECLARE: Method = [0, 40, 0, 10];
 const QUEUE_DECLARE: Method = [0, 50, 0, 10];
+const QUEUE_BIND: Method = [0, 50, 0, 20];
 const BASIC_QOS: Method = [0, 60, 0, 10];
 const BASIC_CONSUME: Method = [0, 60, 0, 20];
 const BASIC_PUBLISH: Method = [0, 60, 0, 40];
@@ -34,6 +36,7 @@ const RESERVED: &[u8] = &[0; 2];
 const EMPTY_STRING: &[u8] = &[0];
 const EMPTY_TABLE: &[u8] = &[0; 4];
 const NO_FLAGS: &[u8] = &[0];
+const NO_ACK: &[u8] = &[2];
 const QUEUE: &[u8] = b"\x01q";
 const CONSUMER_TAG: &[u8] = b"\x01c";
 
@@ -46,12 +49,13 @@ fn method_frame(method: Method, arguments: &[&[u8]]) -> Vec<u8> {
     frame(METHOD, channel, &[&method[..], &arguments.concat()].concat())
 }
 
-/// A persistent message through the default exchange, which is the quickest way to a queue.
-fn message_frames(len: usize) -> Vec<u8> {
-    let (class_and_weight, delivery_mode_2) = ([0, 60, 0, 0], [0x10, 0, 2]);
+/// A message through the default exchange, which is the quickest way to a queue.
+fn message_frames(len: usize, persistent: bool) -> Vec<u8> {
+    let (class_and_weight, delivery_mode_2, no_properties) = ([0, 60, 0, 0], [0x10, 0, 2], [0, 0]);
+    let properties = if persistent { &delivery_mode_2[..] } else { &no_properties };
     [
         method_frame(BASIC_PUBLISH, &[RESERVED, EMPTY_STRING, QUEUE, NO_FLAGS]),
-        frame(HEADER, 1, &[&class_and_weight[..], &(len as u64).to_be_bytes(), &delivery_mode_2].concat()),
+        frame(HEADER, 1, &[&class_and_weight[..], &(len as u64).to_be_bytes(), properties].concat()),
         frame(BODY, 1, &vec![0; len]),
     ]
     .concat()
@@ -128,6 +132,7 @@ pub struct Client {
     published: u64,
     /// Delivery tags, in order.
     unconfirmed: VecDeque<u64>,
+    /// The most that are unconfirmed. With 0, messages are transient, and neither confirmed nor acknowledged.
     in_flight: usize,
     acknowledged: u64,
     /// The fewest deliveries that one ack covers.
@@ -139,14 +144,17 @@ impl Client {
         let mut wire = Wire::open(port);
         let (durable, classic) = ([2], b"\0\0\0\x19\x0cx-queue-typeS\0\0\0\x07classic");
         wire.call(QUEUE_DECLARE, &[RESERVED, QUEUE, &durable, classic]);
-        if side == Side::A {
+        let in_flight = run.knobs.number("in-flight");
+        if side == Side::A && in_flight > 0 {
             wire.call(CONFIRM_SELECT, &[NO_FLAGS]);
-        } else {
+        }
+        if run.receives_on(side).is_some() {
             let prefetch = u16::try_from(run.knobs.number("prefetch")).expect("prefetch is at most 65535");
             wire.call(BASIC_QOS, &[&0u32.to_be_bytes(), &prefetch.to_be_bytes(), NO_FLAGS]);
-            wire.call(BASIC_CONSUME, &[RESERVED, QUEUE, CONSUMER_TAG, NO_FLAGS, EMPTY_TABLE]);
+            let flags = if in_flight > 0 { NO_FLAGS } else { NO_ACK };
+            wire.call(BASIC_CONSUME, &[RESERVED, QUEUE, CONSUMER_TAG, flags, EMPTY_TABLE]);
         }
-        let message = message_frames(run.len);
+        let message = message_frames(run.len, in_flight > 0);
         Client {
             wire,
             len: run.len,
@@ -155,7 +163,7 @@ impl Client {
             queued: 0,
             published: 0,
             unconfirmed: VecDeque::new(),
-            in_flight: run.knobs.number("in-flight"),
+            in_flight,
             acknowledged: 0,
             ack: run.knobs.number("ack") as u64,
         }
@@ -180,11 +188,13 @@ impl Client {
 
 impl Endpoint for Client {
     fn send(&mut self, word: u64) {
-        if self.unconfirmed.len() == self.in_flight {
-            self.wait_for_confirms(self.in_flight - 1);
+        if self.in_flight > 0 {
+            if self.unconfirmed.len() == self.in_flight {
+                self.wait_for_confirms(self.in_flight - 1);
+            }
+            self.published += 1;
+            self.unconfirmed.push_back(self.published);
         }
-        self.published += 1;
-        self.unconfirmed.push_back(self.published);
         self.queued += self.message_len;
         fill(&mut self.frames[self.queued - 1 - self.len..self.queued - 1], word);
         if self.queued == self.frames.len() {
@@ -193,19 +203,50 @@ impl Endpoint for Client {
     }
 
     fn flush(&mut self) {
-        self.wait_for_confirms(0);
+        if self.in_flight > 0 { self.wait_for_confirms(0) } else { self.write_queued() }
     }
 
-    fn poll(&mut self, checks: &mut [Check]) {
+    fn has_input(&self) -> bool {
+        self.wire.has_input() || is_readable(self.wire.stream.get_ref())
+    }
+
+    fn poll<R: Reader>(&mut self, readers: &mut [R]) {
         let tag = delivery_tag(&self.wire.method(BASIC_DELIVER)[CONSUMER_TAG.len()..]);
         self.wire.read(HEADER, &[]);
         let body = self.wire.read(BODY, &[]);
         assert_eq!(body.len(), self.len, "a body must fit one frame");
-        checks[0].message(body);
-        if checks[0].done() || (tag - self.acknowledged >= self.ack && !self.wire.has_input()) {
+        readers[0].message(body);
+        let due = readers[0].done() || (tag - self.acknowledged >= self.ack && !self.wire.has_input());
+        if due && self.in_flight > 0 {
             let multiple = [1];
             self.wire.send(BASIC_ACK, &[&tag.to_be_bytes(), &multiple]);
             self.acknowledged = tag;
         }
+    }
+}
+
+/// A connection that binds a queue of its own to a topic exchange. Both are transient, which is the quickest.
+pub struct Binder {
+    wire: Wire,
+    bound: u64,
+}
+
+impl Binder {
+    const EXCHANGE: &[u8] = b"\x01t";
+    const QUEUE: &[u8] = b"\x01b";
+
+    pub fn open(port: u16) -> Self {
+        let (mut wire, exclusive) = (Wire::open(port), [4]);
+        wire.call(EXCHANGE_DECLARE, &[RESERVED, Self::EXCHANGE, b"\x05topic", NO_FLAGS, EMPTY_TABLE]);
+        wire.call(QUEUE_DECLARE, &[RESERVED, Self::QUEUE, &exclusive, EMPTY_TABLE]);
+        Binder { wire, bound: 0 }
+    }
+
+    /// Adds a new binding, and waits for the answer.
+    pub fn bind(&mut self) {
+        self.bound += 1;
+        let key = format!("churn.{}.*", self.bound);
+        let key = [&[key.len() as u8], key.as_bytes()].concat();
+        self.wire.call(QUEUE_BIND, &[RESERVED, Self::QUEUE, Self::EXCHANGE, &key, NO_FLAGS, EMPTY_TABLE]);
     }
 }

@@ -5,7 +5,7 @@ use crate::workload::{self, Endpoint};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{fs, io, mem, ptr, thread};
 
@@ -14,6 +14,7 @@ pub type Outcome = Result<Value, String>;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shape {
     Latency,
+    FixedRate,
     Throughput,
     FanOut,
     /// A single process: an idle daemon, or memcpy.
@@ -131,13 +132,24 @@ impl Run {
         matches!(self.knobs.text("cores").as_bytes(), [a @ b'0'..=b'9', b @ b'0'..=b'9', ..] if a != b)
     }
 
+    /// Whether A receives its own messages, and there is no B.
+    pub fn loops_back(&self) -> bool {
+        self.knobs.0.get("path").is_some_and(|path| path == "loop")
+    }
+
+    /// When a fixed rate's schedule began, on the shared clock. It is 0 until then.
+    pub fn origin_ns(&self) -> &AtomicU64 {
+        // SAFETY: the second word of a mapping that lives as long as `self`, and is only used atomically.
+        unsafe { AtomicU64::from_ptr(self.arrivals.base.cast::<u64>().add(1)) }
+    }
+
     /// The link that a side sends on. Link 0 goes from A to B, and link 1 comes back.
     pub fn sends_on(&self, side: Side) -> Option<usize> {
         (side == Side::A || self.shape == Shape::Latency).then_some(side as usize)
     }
 
     pub fn receives_on(&self, side: Side) -> Option<usize> {
-        self.sends_on(if side == Side::A { Side::B } else { Side::A })
+        self.sends_on(if side == Side::A && !self.loops_back() { Side::B } else { Side::A })
     }
 
     /// Starts a third process, on the core that the third character of `cores` names.
@@ -163,6 +175,9 @@ impl Run {
 
     /// Runs the scenario between two new processes, each of which opens its own endpoint.
     pub fn pair<E: Endpoint>(&self, open: impl Fn(Side) -> E) -> Outcome {
+        if self.loops_back() {
+            return self.solo(|| workload::play(self, Side::A, &mut open(Side::A)).unwrap());
+        }
         let court = Shared::new(size_of::<Court>());
         let sides = [Side::A, Side::B].map(|side| {
             self.fork(side as usize, || {
@@ -232,7 +247,8 @@ impl Run {
                 return Process(pid);
             }
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            libc::alarm(self.duration.as_secs() as u32 + 15);
+            // A fixed rate that is out of reach runs on, and its backlog must drain.
+            libc::alarm(4 * self.duration.as_secs() as u32 + 15);
             libc::dup2(2, 1);
             // Any character but a digit leaves the process to the scheduler.
             if let Some(core) = self.knobs.0.get("cores").and_then(|cores| cores.chars().nth(role)?.to_digit(10)) {

@@ -4,38 +4,53 @@ mod aeron;
 mod amqp;
 mod cases;
 mod disk;
+mod fixed_rate;
 mod floor;
 mod harness;
 mod iceoryx;
 mod nats;
 mod noise;
-#[allow(dead_code)]
-#[path = "../../../src/bench/payload.rs"]
-mod payload;
-#[path = "../../../src/bench/placement.rs"]
-mod placement;
 mod rabbitmq;
+mod rates;
 mod ringway;
 mod targets;
+mod trial;
 mod workload;
 mod zeromq;
 
+/// The code that `ringway bench` runs too.
+#[allow(dead_code)]
+#[path = "../../../src/bench"]
+mod shared {
+    #[path = "open_loop/pacer.rs"]
+    pub mod pacer;
+    pub mod payload;
+    pub mod placement;
+    pub mod samples;
+    #[path = "open_loop/schedule.rs"]
+    pub mod schedule;
+    #[path = "open_loop/stopwatch.rs"]
+    pub mod stopwatch;
+    #[path = "report/units.rs"]
+    pub mod units;
+}
+
 use cases::Case;
-use harness::{Knobs, Run};
-use noise::Noise;
-use serde_json::{Map, Value, json};
+use harness::Knobs;
+use shared::{pacer, payload, placement, samples, schedule, stopwatch, units};
 use std::process::ExitCode;
 use std::time::Duration;
+use trial::{PLACEMENTS, Trial};
 
 const USAGE: &str = "usage: run [--list] [--all] [--peer NAME,..] [--scenario NAME,..] [--reps N] [--seconds S] \
                      [--placement near|far] [--set KNOB=VALUE,..]...\nA name that ends in * matches by prefix.";
 
-/// In the order in which comparisons prefer them.
-const PLACEMENTS: [&str; 5] = ["near", "far", "sibling", "any", "mixed"];
+/// The most repetitions that a case gains so as to meet its rivals in one placement, for each of `--reps`.
+const MAKE_UPS: usize = 2;
 
 struct Options {
     list: bool,
-    /// Whether to run only the cases that a target needs.
+    /// Whether to run only the cases that the two tables need.
     targets_only: bool,
     peers: String,
     scenarios: String,
@@ -79,10 +94,11 @@ fn selected(patterns: &str, name: &str) -> bool {
         .any(|pattern| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start)))
 }
 
-/// Every combination of the values given for the knobs that this case has.
+/// Every combination of the values of this case's knobs, with `overrides` in place of its own.
 fn variants(case: &Case, overrides: &[(String, String)]) -> Vec<Knobs> {
     let mut variants = vec![case.knobs.clone()];
-    for (key, values) in overrides.iter().filter(|(key, _)| case.knobs.0.contains_key(key)) {
+    for (key, own) in &case.knobs.0 {
+        let values = overrides.iter().rfind(|(name, _)| name == key).map_or(own, |(_, values)| values);
         let with = |knobs: &Knobs, value: &str| {
             let mut knobs = knobs.clone();
             knobs.0.insert(key.clone(), value.into());
@@ -93,43 +109,29 @@ fn variants(case: &Case, overrides: &[(String, String)]) -> Vec<Knobs> {
     variants
 }
 
-/// Median, extremes and all values of each figure, over repetitions with the same placement.
-fn summarise(reps: &[&Value]) -> Value {
-    let mut summary = Map::new();
-    for metric in reps[0].as_object().unwrap().keys().filter(|key| *key != "placement") {
-        let round = |value: f64| (value * 1e3).round() / 1e3;
-        let runs: Vec<f64> = reps.iter().map(|rep| round(rep[metric].as_f64().unwrap())).collect();
-        let mut sorted = runs.clone();
-        sorted.sort_by(f64::total_cmp);
-        let last = sorted.len() - 1;
-        let median = round((sorted[last / 2] + sorted[last.div_ceil(2)]) / 2.0);
-        summary
-            .insert(metric.clone(), json!({ "median": median, "min": sorted[0], "max": sorted[last], "runs": runs }));
-    }
-    summary.into()
-}
-
-fn measure(case: &Case, knobs: &Knobs, options: &Options) -> Result<Map<String, Value>, String> {
-    let mut reps: Vec<Value> = Vec::new();
-    let mut counted = 0;
-    // With a wanted placement, repetitions that miss it are reported too, and made up for.
-    while counted < options.reps && reps.len() < 2 * options.reps {
-        let run = Run::new(case.shape, case.len, knobs.clone(), options.duration, options.placement.clone());
-        let (noise, hog) = (Noise::now(), run.hog());
-        let mut figures = (case.run)(&run)?;
-        if hog.is_some_and(|hog| !hog.is_running()) {
-            return Err("the hog ended early".into());
+/// The cases take turns, so that a spell in one placement, or of noise, falls on all alike.
+fn measure(trials: &mut [Trial], options: &Options) {
+    // Where the cores were last seen.
+    let mut latest = PLACEMENTS[0];
+    for round in 0..(1 + MAKE_UPS) * options.reps {
+        for index in 0..trials.len() {
+            let trial = &trials[index];
+            let is_short = match &options.placement {
+                Some(placement) => trial.reps_in(placement).len() < options.reps,
+                None => {
+                    2 * trial.reps_in(latest).len() <= options.reps
+                        && targets::is_unmatched(trial, trials, options.reps)
+                }
+            };
+            if trial.error.is_none() && (round < options.reps || is_short) {
+                let trial = &mut trials[index];
+                trial.repeat(options.duration, options.placement.clone());
+                eprintln!("[{}] {trial}", round + 1);
+                let seen = trial.reps.last().map(trial::placement);
+                latest = PLACEMENTS[..3].iter().find(|&&name| seen == Some(name)).unwrap_or(&latest);
+            }
         }
-        noise.add_to(&mut figures);
-        let missed = options.placement.as_deref().zip(figures["placement"].as_str()).is_some_and(|(a, b)| a != b);
-        counted += usize::from(!missed);
-        reps.push(figures);
     }
-    let group = |name: &str| {
-        let reps = Vec::from_iter(reps.iter().filter(|rep| rep["placement"].as_str().unwrap_or("any") == name));
-        (!reps.is_empty()).then(|| (name.to_string(), summarise(&reps)))
-    };
-    Ok(PLACEMENTS.into_iter().filter_map(group).collect())
 }
 
 fn main() -> ExitCode {
@@ -139,7 +141,7 @@ fn main() -> ExitCode {
     };
     let mut cases = cases::all();
     cases.retain(|case| selected(&options.peers, case.peer) && selected(&options.scenarios, &case.scenario));
-    cases.retain(|case| !options.targets_only || targets::needs(case.peer, &case.scenario));
+    cases.retain(|case| !options.targets_only || rates::shows(case) || targets::needs(case.peer, &case.scenario));
     if cases.is_empty() {
         eprintln!("nothing matches: see --list");
         return ExitCode::from(2);
@@ -149,27 +151,19 @@ fn main() -> ExitCode {
         eprintln!("no selected case has the knob {key}: see --list");
         return ExitCode::from(2);
     }
-    let mut exit = ExitCode::SUCCESS;
-    let mut lines = Vec::new();
+    let mut trials = Vec::new();
     for case in &cases {
-        for knobs in variants(case, &options.overrides) {
-            let mut line =
-                json!({ "peer": case.peer, "scenario": case.scenario, "version": (case.version)(), "config": knobs.0 });
-            if !options.list {
-                match measure(case, &knobs, &options) {
-                    Ok(summary) => line.as_object_mut().unwrap().extend(summary),
-                    Err(error) => {
-                        line["error"] = error.into();
-                        exit = ExitCode::FAILURE;
-                    }
-                }
-            }
-            println!("{line}");
-            lines.push(line);
-        }
+        trials.extend(variants(case, &options.overrides).into_iter().map(|knobs| Trial::new(case, knobs)));
+    }
+    if let Some(rate) = trials.iter().filter(|trial| trial.rate().is_none()).find_map(|trial| trial.knobs.0.get("rate"))
+    {
+        eprintln!("rate={rate}: give messages a second from 1 to 1000M, such as 500, 20k or 1.5M");
+        return ExitCode::from(2);
     }
     if !options.list {
-        eprint!("{}", targets::table(&lines));
+        measure(&mut trials, &options);
     }
-    exit
+    trials.iter().for_each(|trial| println!("{}", trial.to_json()));
+    eprint!("{}{}", rates::table(&trials, options.reps), targets::table(&trials, options.reps));
+    if trials.iter().any(|trial| trial.error.is_some()) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

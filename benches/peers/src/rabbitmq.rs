@@ -1,15 +1,17 @@
 //! A private RabbitMQ node. It listens on loopback alone and keeps all its files in a scratch directory.
 
-use crate::amqp::Client;
+use crate::amqp::{Binder, Client};
 use crate::disk::Disk;
+use crate::fixed_rate::wait_for_origin;
 use crate::harness::{Outcome, Process, Run};
+use crate::payload::warm_up;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, iter, thread};
 
 const ABSENT: &str = "RabbitMQ 4's rabbitmq-server is not on PATH: run \
                       `micromamba create -y -p ~/rabbitmq -c conda-forge rabbitmq-server`, \
@@ -78,7 +80,31 @@ pub fn server(run: &Run) -> Outcome {
         turn_into(&mut command)
     });
     wait_for_start(&log, [&epmd, &node])?;
-    run.pair(|side| Client::open(run, side, amqp_port))
+    let binds = run.dir.join("binds");
+    let binder = (run.knobs.number_or("bind", 0) == 1).then(|| run.bystander(|| bind(run, amqp_port, &binds)));
+    let mut figures = run.pair(|side| Client::open(run, side, amqp_port))?;
+    if binder.is_some() {
+        let rate = fs::read_to_string(binds).ok().and_then(|text| text.parse::<f64>().ok());
+        figures["binds_per_s"] = rate.ok_or("the binding outlasted the traffic")?.into();
+    }
+    Ok(figures)
+}
+
+/// Adds bindings, one call at a time, during all but the two ends of the traffic, and writes their rate to `file`.
+fn bind(run: &Run, port: u16, file: &Path) {
+    let mut binder = Binder::open(port);
+    wait_for_origin(run);
+    let mut binds_per_s = |duration: Duration| {
+        let from = Instant::now();
+        let binds = iter::from_fn(|| (from.elapsed() < duration).then(|| binder.bind())).count();
+        binds as f64 / from.elapsed().as_secs_f64()
+    };
+    binds_per_s(warm_up(run.duration));
+    fs::write(file, binds_per_s(run.duration.mul_f64(0.9)).to_string()).unwrap();
+    // A process that ends before the clients fails the case.
+    loop {
+        thread::park();
+    }
 }
 
 /// Erlang's flags for the knobs. RabbitMQ's own values are `spin=none heap=233 credit=400`.

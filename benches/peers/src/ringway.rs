@@ -27,7 +27,7 @@ pub fn bench(run: &Run) -> Outcome {
     let mut command = ringway();
     match run.shape {
         Shape::Solo => return idle(run),
-        Shape::Latency => command.args(["bench", "latency"]),
+        Shape::Latency | Shape::FixedRate => command.args(["bench", "latency"]),
         Shape::Throughput | Shape::FanOut => command.args(["bench", "throughput"]),
     };
     command.args(["--json".into(), format!("--size={}", run.len), format!("--seconds={}", run.duration.as_secs_f64())]);

@@ -1,11 +1,31 @@
 //! The timing loops that every peer runs. `ringway bench` runs loops of the same shape on the same payload code.
 
+use crate::fixed_rate;
 use crate::harness::{Run, Shape, Side};
 pub use crate::payload::{Check, fill};
 use crate::payload::{LAST, START, rate, warm_up};
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
+use std::os::fd::AsRawFd;
 use std::time::Instant;
+
+/// What a receiver does with the messages of one subscription.
+pub trait Reader {
+    fn message(&mut self, payload: &[u8]);
+    /// Whether the last message has come.
+    fn done(&self) -> bool;
+}
+
+impl Reader for Check {
+    #[inline(always)]
+    fn message(&mut self, payload: &[u8]) {
+        Check::message(self, payload);
+    }
+
+    fn done(&self) -> bool {
+        Check::done(self)
+    }
+}
 
 /// One process's end of a transport.
 pub trait Endpoint {
@@ -13,8 +33,12 @@ pub trait Endpoint {
     fn send(&mut self, word: u64);
     /// Makes everything sent so far visible.
     fn flush(&mut self) {}
-    /// Gives what has arrived on subscription `i` to `checks[i]`. May block.
-    fn poll(&mut self, checks: &mut [Check]);
+    /// Gives what has arrived on subscription `i` to `readers[i]`. May block.
+    fn poll<R: Reader>(&mut self, readers: &mut [R]);
+    /// Whether `poll` would return at once. Only a client that both sends and receives at a fixed rate asks.
+    fn has_input(&self) -> bool {
+        true
+    }
     /// Background work to do while waiting for the other process.
     fn idle(&mut self) {}
 }
@@ -27,6 +51,7 @@ pub fn play(run: &Run, side: Side, end: &mut impl Endpoint) -> Option<Value> {
             pong(end);
             None
         }
+        (Shape::FixedRate, _) => fixed_rate::play(run, side, end),
         (_, Side::A) => {
             produce(run, end);
             None
@@ -122,4 +147,10 @@ pub fn pause(times: usize) {
     for _ in 0..times {
         std::hint::spin_loop();
     }
+}
+
+pub fn is_readable(socket: &impl AsRawFd) -> bool {
+    let mut wanted = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: it points to the one entry that the count promises.
+    unsafe { libc::poll(&mut wanted, 1, 0) > 0 }
 }

@@ -7,7 +7,7 @@ use crate::bench::cores::{Layout, on_core};
 use crate::bench::crowd::{FEED, Routes};
 use crate::bench::latency::{Player, QUEUES};
 use crate::bench::machine::Conditions;
-use crate::bench::open_loop::{OpenLoop, Schedule};
+use crate::bench::open_loop::{OpenLoop, Schedule, parse_rate};
 use crate::bench::peer::{Peer, Role};
 use crate::bench::report::{Format, Interval, Measured, Point};
 use crate::bench::samples::Samples;
@@ -64,10 +64,7 @@ enum Scenario {
 }
 
 fn rate(text: &str) -> Result<u64> {
-    let scaled = |(suffix, scale)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
-    let rate = [("k", 1e3), ("M", 1e6), ("", 1.0)].into_iter().find_map(scaled);
-    let rate = rate.filter(|rate| (1.0..=1e9).contains(rate));
-    Ok(rate.context("give messages a second from 1 to 1000M, such as 500, 20k or 1.5M")?.round() as u64)
+    parse_rate(text).context("give messages a second from 1 to 1000M, such as 500, 20k or 1.5M")
 }
 
 #[derive(Parser, Serialize)]

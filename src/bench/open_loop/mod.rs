@@ -3,14 +3,14 @@
 //! A message is timed from when it was due, and not from when it was sent. Whatever stalls, be it
 //! the publisher, the router or a consumer, every message that was due meanwhile shows its share.
 
+mod pacer;
 mod receiver;
-
 mod schedule;
 mod sender;
+mod stopwatch;
 
 pub use receiver::{Receiver, Receiving};
-
-pub use schedule::Schedule;
+pub use schedule::{Schedule, parse_rate};
 pub use sender::{Sender, Sending};
 
 use super::cores::on_core;
@@ -18,10 +18,11 @@ use super::crowd::Crowd;
 use super::machine::{Conditions, now_ns};
 use super::peer::Role;
 use super::report::{Interval, Measured, Pace};
-use super::samples::Samples;
+use super::samples::{self, Samples};
 use anyhow::Result;
+use pacer::Step;
 use receiver::Received;
-use sender::{Sent, Step};
+use sender::Sent;
 use std::time::{Duration, SystemTime};
 
 /// One run.
@@ -71,7 +72,7 @@ impl OpenLoop<'_> {
     fn combine(&self, began: SystemTime, sent: &[Sent], received: &[Received]) -> Result<Measured> {
         self.crowd
             .check(sent.iter().map(|sent| &sent.groups), received.iter().flat_map(|received| &received.queues))?;
-        let (schedule, length_ns) = (&self.schedule, receiver::interval_ns(&self.schedule));
+        let (schedule, length_ns) = (&self.schedule, stopwatch::interval_ns(&self.schedule));
         let interval = |index: usize| Interval {
             began: began + Duration::from_nanos(schedule.warm_up_ns() + index as u64 * length_ns),
             length: Duration::from_nanos(length_ns.min(schedule.measured_ns() - index as u64 * length_ns)),

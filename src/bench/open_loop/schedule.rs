@@ -3,6 +3,13 @@
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
+/// Messages a second from 1 to `1000M`, such as `500`, `20k` or `1.5M`.
+pub fn parse_rate(text: &str) -> Option<u64> {
+    let scaled = |(suffix, scale)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * scale);
+    let rate = [("k", 1e3), ("M", 1e6), ("", 1.0)].into_iter().find_map(scaled)?;
+    (1.0..=1e9).contains(&rate).then(|| rate.round() as u64)
+}
+
 /// Messages are numbered from 0 over all publishers, who take turns. Times count from the start of the warm-up.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Schedule {
