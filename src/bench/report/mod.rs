@@ -85,8 +85,10 @@ pub struct Report {
 impl Report {
     pub fn new(benchmark: &'static str, options: Value, cases: Vec<Case>) -> Report {
         let figures = Vec::from_iter(cases.iter().map(Case::to_json));
-        let mut warnings =
-            machine::warnings(&Vec::from_iter(cases.iter().flat_map(|case| &case.runs).map(|run| &run.1)));
+        let runs = Vec::from_iter(cases.iter().flat_map(|case| &case.runs).map(|run| &run.1));
+        let mut warnings = machine::warnings(&runs);
+        // A daemon that was already running would count as another process.
+        warnings.extend(machine::rivals(&runs).filter(|_| options["existing"] != true));
         warnings.extend(cases.iter().zip(&figures).filter_map(|(case, figures)| overload(case.point, figures)));
         if cfg!(debug_assertions) {
             warnings.push("this is a debug build, which is several times slower: build with --release".into());
@@ -157,6 +159,9 @@ impl Report {
             notes.push(
                 "Latency counts from when a message was due. SEND LAG is the p99 of how late it was sent.".into(),
             );
+        }
+        if self.figures[0]["after_pause_p50_ns"].is_number() {
+            notes.push("AFTER PAUSE is the p50 of the first message after each silence.".into());
         }
         notes
     }

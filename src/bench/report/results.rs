@@ -168,5 +168,6 @@ pub fn figures(point: Point, runs: &[(Measured, Conditions)]) -> Map<String, Val
     put("clock_ns", json!(median(conditions.iter().map(|run| run.clock_ns)).map(f64::round)));
     let steal = conditions.iter().map(|run| run.steal_percent).fold(0.0, f64::max);
     put("steal_percent", json!((steal * 10.0).round() / 10.0));
+    put("others_percent", json!(conditions.iter().map(|run| run.others_percent).fold(0.0, f64::max).round()));
     figures
 }

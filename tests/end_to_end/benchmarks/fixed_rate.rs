@@ -53,6 +53,22 @@ fn more_busy_threads_than_cores_is_a_warning() {
     assert_mentions(table, &["ACHIEVED", "P99.9", "Everything ran on one core", "Reading the clock takes"]);
 }
 
+#[test]
+fn another_process_on_the_same_core_is_a_warning() {
+    let core = rustix::thread::sched_getcpu();
+    let flags = format!("bench latency --rate 100 --seconds 1 --cores {core},{core},{core}");
+    std::thread::scope(|scope| {
+        let benchmark = scope.spawn(|| run(&flags));
+        scope.spawn(move || {
+            assert!(core_affinity::set_for_current(core_affinity::CoreId { id: core }));
+            while !benchmark.is_finished() {
+                std::hint::spin_loop();
+            }
+            benchmark.join().unwrap().warns(&["other processes took"]);
+        });
+    });
+}
+
 fn definitions(place: &Place, arguments: Value) -> String {
     let queue = |name| json!({ "name": name, "durable": true, "arguments": arguments });
     let binding = |queue, key| json!({ "source": "orders", "destination": queue, "destination_type": "queue", "routing_key": key });
