@@ -6,11 +6,12 @@ use super::{Case, Report, units};
 use serde_json::Value;
 use std::collections::BTreeSet;
 
-const LATENCY: Axis = Axis { title: "One-way latency", show: units::time, base: 10.0 };
-const DELIVERIES: Axis = Axis { title: "Deliveries", show: units::rate, base: 10.0 };
-const RATE: Axis = Axis { title: "Planned rate", show: units::rate, base: 10.0 };
-const SIZE: Axis = Axis { title: "Body size", show: units::size, base: 4.0 };
-const PERCENTILE: Axis = Axis { title: "Percentile", show: percentile, base: 10.0 };
+const LATENCY: Axis = Axis { title: "One-way latency", show: units::time };
+const DELIVERIES: Axis = Axis { title: "Deliveries", show: units::rate };
+const BANDWIDTH: Axis = Axis { title: "Bodies", show: |bytes| units::bandwidth(bytes / 1e9) };
+const RATE: Axis = Axis { title: "Planned rate", show: units::rate };
+const SIZE: Axis = Axis { title: "Body size", show: units::size };
+const PERCENTILE: Axis = Axis { title: "Percentile", show: percentile };
 const TAIL: &[(&str, &str)] = &[("p50", "p50_ns"), ("p99", "p99_ns"), ("p99.9", "p999_ns")];
 
 /// Makes text safe in an element, or in an attribute between double quotes.
@@ -26,13 +27,16 @@ fn percentile(one_in: f64) -> String {
 }
 
 fn by_percentile(cases: &[Case]) -> Plot {
-    let line = |(colour, case): (usize, &Case)| {
+    // Where both are swept, a size keeps its colour and a rate its dashes.
+    let rates = cases.iter().filter(|case| case.point.size == cases[0].point.size).count();
+    let per_colour = if rates < cases.len() { rates } else { 1 };
+    let line = |(nth, case): (usize, &Case)| {
         let latencies = case.latencies();
         // The line ends at the slowest sample.
         let point = |quantile: f64, value: u64| [(1.0 / (1.0 - quantile)).min(latencies.len() as f64), value as f64];
         let steps = latencies.iter_quantiles(2 * TICKS_PER_HALF);
         let points = steps.map(|step| point(step.quantile_iterated_to(), step.value_iterated_to())).collect();
-        Line { name: case.point.to_string(), colour, style: 0, points }
+        Line { name: case.point.to_string(), colour: nth / per_colour, style: nth % per_colour, points }
     };
     let lines = cases.iter().enumerate().map(line).collect();
     Plot { title: "Latency by percentile", axes: [PERCENTILE, LATENCY], lines, dots: false }
@@ -60,16 +64,15 @@ fn sweep(cases: &[Value], swept: &str, (held, show): (&str, fn(f64) -> String), 
 fn plots(report: &Report) -> Vec<Plot> {
     let by_size = |figures| sweep(&report.figures, "size", ("rate", units::rate), figures);
     let by_rate = sweep(&report.figures, "rate", ("size", units::size), TAIL);
+    let deliveries = || by_size(&[("median run", "deliveries_per_s")]);
+    let mut bytes = deliveries();
+    bytes.iter_mut().flat_map(|line| &mut line.points).for_each(|[size, rate]| *rate *= *size);
     let mut plots = vec![
         by_percentile(&report.cases),
         Plot { title: "Latency against rate", axes: [RATE, LATENCY], lines: by_rate, dots: true },
         Plot { title: "Latency against size", axes: [SIZE, LATENCY], lines: by_size(TAIL), dots: true },
-        Plot {
-            title: "Throughput against size",
-            axes: [SIZE, DELIVERIES],
-            lines: by_size(&[("median run", "deliveries_per_s")]),
-            dots: true,
-        },
+        Plot { title: "Throughput against size", axes: [SIZE, DELIVERIES], lines: deliveries(), dots: true },
+        Plot { title: "Bandwidth against size", axes: [SIZE, BANDWIDTH], lines: bytes, dots: true },
     ];
     plots.retain(|plot| plot.lines.iter().any(|line| !line.points.is_empty()));
     plots

@@ -47,6 +47,7 @@ fn every_format_of_a_sweep_holds_the_same_samples() {
         &page,
         &["Latency by percentile", "Latency against rate", "Latency against size", "&lt;b&gt;.html"],
     );
+    assert_mentions(&page, &[">4 k/s</text>", ">32 B</text>"]);
     assert_eq!(page.matches("<polyline").count(), 4 + 6 + 6);
     assert!(["<b>", "<script", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
 }
