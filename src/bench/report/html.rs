@@ -92,6 +92,15 @@ fn definition_list(object: &Value) -> String {
     format!("<dl>{}</dl>", String::from_iter(entries))
 }
 
+/// Without those that had no effect.
+fn options_in_force(options: &Value) -> Value {
+    let mut options = options.clone();
+    if options["exchange"].is_null() {
+        (options["bindings"], options["keys"]) = (Value::Null, Value::Null);
+    }
+    options
+}
+
 pub fn page(report: &Report) -> String {
     let title = format!("Ringway {} {}", env!("CARGO_PKG_VERSION"), report.benchmark);
     let arguments = std::env::args_os().skip(1).map(|argument| format!(" {}", argument.to_string_lossy()));
@@ -115,6 +124,6 @@ pub fn page(report: &Report) -> String {
         notes = element("p", &report.notes().join(" ")),
         plots = String::from_iter(plots(report).iter().map(Plot::to_html)),
         machine = definition_list(&report.machine),
-        options = definition_list(&report.options),
+        options = definition_list(&options_in_force(&report.options)),
     )
 }

@@ -49,7 +49,7 @@ fn every_format_of_a_sweep_holds_the_same_samples() {
     );
     assert_mentions(&page, &[">4 k/s</text>", ">32 B</text>"]);
     assert_eq!(page.matches("<polyline").count(), 4 + 6 + 6);
-    assert!(["<b>", "<script", "src=", "href=", "NaN"].iter().all(|part| !page.contains(part)));
+    assert!(["<b>", "<script", "src=", "href=", "NaN", "<dt>bindings"].iter().all(|part| !page.contains(part)));
 }
 
 #[test]
