@@ -4,6 +4,7 @@ use super::payload;
 use super::traffic::{EXCHANGE, Sample};
 use anyhow::{Context, Result};
 use ringway_ipc::shm::frame::MAX_INLINE_BYTES;
+use ringway_ipc::shm::memory::prefetch_value;
 use ringway_ipc::{Envelope, Properties, Publisher, Route};
 
 /// Picks each message's envelope and sequence word.
@@ -107,11 +108,16 @@ pub struct RandomKeys<const IDS: bool> {
     /// For each group.
     sent: Vec<u64>,
     random: fastrand::Rng,
+    /// The next draws, so that a million samples do not make this a benchmark of the publisher's cache misses.
+    upcoming: [usize; DRAWN_AHEAD],
+    turn: usize,
 }
+
+const DRAWN_AHEAD: usize = 16;
 
 impl<const IDS: bool> RandomKeys<IDS> {
     pub fn new(samples: Vec<Sample>, groups: usize) -> Self {
-        RandomKeys { samples, sent: vec![0; groups], random: fastrand::Rng::with_seed(1) }
+        RandomKeys { samples, sent: vec![0; groups], random: fastrand::Rng::with_seed(1), upcoming: [0; _], turn: 0 }
     }
 
     #[inline(always)]
@@ -135,7 +141,13 @@ impl<const IDS: bool> RandomKeys<IDS> {
 impl<const IDS: bool> Source for RandomKeys<IDS> {
     #[inline(always)]
     fn send(&mut self, publisher: &mut Publisher, size: usize) -> ringway_ipc::Result<()> {
-        let index = self.random.usize(..self.samples.len());
+        let drawn = self.random.usize(..self.samples.len());
+        let index = std::mem::replace(&mut self.upcoming[self.turn % DRAWN_AHEAD], drawn);
+        self.turn += 1;
+        prefetch_value(&self.samples[drawn]);
+        let sooner = &self.samples[self.upcoming[(self.turn + DRAWN_AHEAD / 2) % DRAWN_AHEAD]];
+        let ends = [sooner.key.as_bytes().first(), sooner.key.as_bytes().last(), sooner.encoded_properties.first()];
+        ends.into_iter().flatten().for_each(prefetch_value);
         self.send_sample(publisher, size, index, 0)
     }
 

@@ -72,8 +72,9 @@ impl Router {
         self.stopping = true;
     }
 
-    pub fn apply(&mut self, changes: &[Change]) {
+    pub fn apply(&mut self, changes: &[Change]) -> Vec<Box<dyn Send>> {
         changes.iter().for_each(|change| self.switch.apply(change));
+        self.switch.tables.take_litter()
     }
 
     /// Whether a publisher has had something routed just now.

@@ -14,7 +14,6 @@ mod jobs;
 mod laps;
 mod link;
 mod mailbox;
-mod memo;
 mod outlet;
 mod pace;
 mod pool;

@@ -4,23 +4,51 @@ use super::{Porch, Router};
 use ringway_ipc::WaitStrategy;
 use ringway_ipc::shm::backoff::{Backoff, Snooze};
 use ringway_ipc::shm::signals::{self, Sleeper};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// A queue on another router rings no doorbell when it stops being full, so a router that holds
 /// back a publisher looks this often.
 const BLOCKED_TICK: Duration = Duration::from_millis(20);
 
+/// A consumer that shares this core and waits longer for it takes the router for a hog, and sleeps. Waking it
+/// after every batch then costs a quarter of the core.
+const LONGEST_STINT: Duration = Duration::from_micros(700);
+
+/// Turns in a row that all had work.
+#[derive(Default)]
+struct Stint {
+    turns: u32,
+    began: Option<Instant>,
+}
+
+impl Stint {
+    /// Counts a turn. The clock is left alone for a lone message, and mostly for short turns.
+    #[inline(always)]
+    fn is_over(&mut self) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        self.turns.is_multiple_of(3) && {
+            let now = Instant::now();
+            now - *self.began.get_or_insert(now) > LONGEST_STINT
+        }
+    }
+}
+
 impl Router {
     /// Runs until [`Router::stop`], or until `goes_on` fails. Whoever makes it fail then rings a doorbell.
     pub fn run(&mut self, porch: &Porch, wait: WaitStrategy, goes_on: impl Fn() -> bool) {
         let mut backoff = Backoff::new(wait);
+        let mut stint = Stint::default();
         while !self.stopping && goes_on() {
             if self.turn() {
                 backoff.reset();
-                if std::mem::take(&mut self.congested) {
+                if std::mem::take(&mut self.congested) || stint.is_over() {
                     backoff.give_way();
+                    stint = Stint::default();
                 }
-            } else if backoff.snooze() == Snooze::Sleep && self.sleep(porch) {
+                continue;
+            }
+            stint = Stint::default();
+            if backoff.snooze() == Snooze::Sleep && self.sleep(porch) {
                 backoff.reset();
             }
         }

@@ -1,23 +1,24 @@
 //! A hash map for names, keys and words, which are nearly always short.
 
-use foldhash::HashMap;
+use super::split_map::SplitMap;
+use std::num::NonZeroU64;
 
-/// Up to 15 bytes, then zeros, then their number in the last byte. It is hashed with one
+/// Up to 15 bytes, then zeros, then one more than their number in the last byte. It is hashed with one
 /// multiplication and compared without following a pointer.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
-pub struct Short(u64, u64);
+pub struct Short(u64, NonZeroU64);
 
 impl Short {
     pub const MAX_BYTES: usize = 15;
 
     #[inline(always)]
     pub fn new(bytes: &[u8]) -> Option<Short> {
-        (bytes.len() <= Short::MAX_BYTES).then(|| Short::with_len(load_padded(bytes), bytes.len()))
+        (bytes.len() <= Short::MAX_BYTES).then(|| Short::with_len(load_padded(bytes), bytes.len()))?
     }
 
-    /// The first `len` bytes of a little-endian `window`.
+    /// The first `len` bytes of `window`, if they are few enough.
     #[inline(always)]
-    pub fn prefix(window: u128, len: usize) -> Short {
+    pub fn prefix(window: &[u8; 16], len: usize) -> Option<Short> {
         const MASKS: [u128; 16] = {
             let mut masks = [0; 16];
             let mut len = 0;
@@ -27,18 +28,18 @@ impl Short {
             }
             masks
         };
-        Short::with_len(window & MASKS[len], len)
+        Short::with_len(u128::from_le_bytes(*window) & MASKS.get(len)?, len)
     }
 
     #[inline(always)]
-    fn with_len(padded: u128, len: usize) -> Short {
-        Short(padded as u64, (padded >> 64) as u64 | (len as u64) << 56)
+    fn with_len(padded: u128, len: usize) -> Option<Short> {
+        NonZeroU64::new((padded >> 64) as u64 | (len as u64 + 1) << 56).map(|last| Short(padded as u64, last))
     }
 }
 
 /// Fewer than 16 bytes as a little-endian number. Two overlapping loads spare a call to `memcpy`.
 #[inline(always)]
-pub fn load_padded(bytes: &[u8]) -> u128 {
+fn load_padded(bytes: &[u8]) -> u128 {
     let len = bytes.len();
     if let (Some(&first), Some(&last)) = (bytes.first_chunk(), bytes.last_chunk()) {
         let beyond_first = u64::from_le_bytes(last) >> 8 >> (8 * (15 - len));
@@ -51,7 +52,7 @@ pub fn load_padded(bytes: &[u8]) -> u128 {
 }
 
 /// Bytes, in the form that a [`ByteMap`] looks them up in.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
 pub enum Key<'a> {
     Short(Short),
     Long(&'a [u8]),
@@ -72,13 +73,13 @@ impl<'a> From<&'a str> for Key<'a> {
 
 /// A map from bytes to `V` that shrinks as it empties.
 pub struct ByteMap<V> {
-    short: HashMap<Short, V>,
-    long: HashMap<Box<[u8]>, V>,
+    short: SplitMap<Short, V>,
+    long: SplitMap<Box<[u8]>, V>,
 }
 
 impl<V> Default for ByteMap<V> {
     fn default() -> ByteMap<V> {
-        ByteMap { short: HashMap::default(), long: HashMap::default() }
+        ByteMap { short: SplitMap::default(), long: SplitMap::default() }
     }
 }
 
@@ -91,10 +92,15 @@ impl<V> ByteMap<V> {
         }
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, key: Short) {
+        self.short.prefetch(&key);
+    }
+
     pub fn get_or_insert_with(&mut self, key: Key<'_>, make: impl FnOnce() -> V) -> &mut V {
         match key {
-            Key::Short(short) => self.short.entry(short).or_insert_with(make),
-            Key::Long(bytes) => self.long.entry(bytes.into()).or_insert_with(make),
+            Key::Short(short) => self.short.get_or_insert_with(short, make),
+            Key::Long(bytes) => self.long.get_or_insert_with(bytes.into(), make),
         }
     }
 
@@ -109,20 +115,11 @@ impl<V> ByteMap<V> {
         match key {
             Key::Short(short) => self.short.remove(&short),
             Key::Long(bytes) => self.long.remove(bytes),
-        };
-        shrink_if_sparse(&mut self.short);
-        shrink_if_sparse(&mut self.long);
+        }
     }
 
     #[cfg(test)]
-    pub fn capacity(&self) -> usize {
-        self.short.capacity() + self.long.capacity()
-    }
-}
-
-/// Gives memory back, rarely enough that the removals since the last time pay for it.
-pub fn shrink_if_sparse<K: Eq + std::hash::Hash, V>(map: &mut HashMap<K, V>) {
-    if map.len() <= map.capacity() / 8 {
-        map.shrink_to(2 * map.len());
+    pub fn len(&self) -> usize {
+        self.short.len() + self.long.len()
     }
 }

@@ -1,25 +1,44 @@
 //! Small numbers for the words and headers that bindings mention.
 
-use super::byte_map::{ByteMap, Key};
+use super::byte_map::{ByteMap, Key, Short};
 use slab::Slab;
 
-/// Counts the uses of each entry, and reuses its id once the last is released.
+/// Counts the uses of each entry, and reuses its id once the last is released. `Extra` lies beside the id.
 #[derive(Default)]
-pub struct Interner {
-    ids: ByteMap<u32>,
+pub struct Interner<Extra = ()> {
+    entries: ByteMap<(u32, Extra)>,
     uses: Slab<u32>,
 }
 
-impl Interner {
+impl<Extra: Default> Interner<Extra> {
     #[inline(always)]
     pub fn get(&self, key: Key<'_>) -> Option<u32> {
-        self.ids.get(key).copied()
+        self.entry(key).map(|entry| entry.0)
+    }
+
+    #[inline(always)]
+    pub fn entry(&self, key: Key<'_>) -> Option<&(u32, Extra)> {
+        self.entries.get(key)
+    }
+
+    /// That of a key which is in use.
+    pub fn extra_mut(&mut self, key: Key<'_>) -> &mut Extra {
+        &mut self.entries.get_or_insert_with(key, || unreachable!("it was acquired")).1
+    }
+
+    pub fn uses(&self, id: u32) -> u32 {
+        self.uses[id as usize]
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, key: Short) {
+        self.entries.prefetch(key);
     }
 
     pub fn acquire(&mut self, key: Key<'_>) -> u32 {
-        let id = *self.ids.get_or_insert_with(key, || self.uses.insert(0) as u32);
-        self.uses[id as usize] += 1;
-        id
+        let (id, _) = self.entries.get_or_insert_with(key, || (self.uses.insert(0) as u32, Extra::default()));
+        self.uses[*id as usize] += 1;
+        *id
     }
 
     /// Undoes one [`Interner::acquire`], and returns the id that it gave.
@@ -28,16 +47,13 @@ impl Interner {
         self.uses[id as usize] -= 1;
         if self.uses[id as usize] == 0 {
             self.uses.remove(id as usize);
-            self.ids.remove(key);
-        }
-        if self.uses.is_empty() {
-            self.uses = Slab::new();
+            self.entries.remove(key);
         }
         id
     }
 
     #[cfg(test)]
-    pub fn capacity(&self) -> usize {
-        self.ids.capacity() + self.uses.capacity()
+    pub fn is_empty(&self) -> bool {
+        self.entries.len() == 0 && self.uses.is_empty()
     }
 }

@@ -18,13 +18,15 @@ pub enum Matcher {
 
 /// What the exchanges of a type share.
 pub struct Indexes {
-    topic: TopicIndex,
+    pub topic: TopicIndex,
     headers: HeadersIndex,
+    /// Indexes that have emptied. A large one is slow to free.
+    pub litter: Vec<Box<dyn Send>>,
 }
 
 impl Indexes {
     pub fn new(max_topic_cache_bytes: usize) -> Indexes {
-        Indexes { topic: TopicIndex::new(max_topic_cache_bytes), headers: HeadersIndex::default() }
+        Indexes { topic: TopicIndex::new(max_topic_cache_bytes), headers: HeadersIndex::default(), litter: Vec::new() }
     }
 }
 
@@ -58,8 +60,18 @@ impl Matcher {
                 }
             }
             Matcher::Fanout(targets) => targets.remove(edge.target),
-            Matcher::Topic(_) => indexes.topic.unbind(edge),
-            Matcher::Headers(_) => indexes.headers.unbind(edge),
+            Matcher::Topic(_) => {
+                indexes.topic.unbind(edge);
+                if let Some(emptied) = indexes.topic.take_if_empty() {
+                    indexes.litter.push(Box::new(emptied));
+                }
+            }
+            Matcher::Headers(_) => {
+                indexes.headers.unbind(edge);
+                if indexes.headers.is_empty() {
+                    indexes.litter.push(Box::new(std::mem::take(&mut indexes.headers)));
+                }
+            }
         }
     }
 

@@ -6,12 +6,14 @@
 mod byte_map;
 mod dead_letter;
 mod explain;
+mod footprint;
 mod headers;
 mod interner;
 mod matchers;
 mod message;
 mod near_miss;
 mod sieve;
+mod split_map;
 mod tables;
 mod targets;
 #[cfg(test)]
@@ -21,5 +23,6 @@ mod trie;
 
 pub use dead_letter::{DEATH_ALLOWANCE_BYTES, DeadLetter, Death};
 pub use explain::explain;
+pub use footprint::{ChangeLog, Footprint};
 pub use sieve::Sieve;
-pub use tables::{Resolution, Tables, Trace};
+pub use tables::{Resolution, Tables, Ticket, Trace};

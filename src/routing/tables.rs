@@ -1,6 +1,7 @@
 //! A router's copy of the topology, and a message's way from exchange to exchange.
 
 use super::byte_map::{ByteMap, Key, Short};
+use super::footprint::{ChangeLog, Footprint};
 use super::matchers::{Indexes, Matcher};
 use super::message::Message;
 use super::targets::Union;
@@ -20,6 +21,14 @@ pub struct Resolution<'a> {
     pub has_bcc: bool,
     /// The frame flags that its properties call for: `PERSISTENT` and `EXPIRES`.
     pub flags: u8,
+}
+
+/// A message whose look-up is part of a batch: see [`Tables::start_batch`].
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    exchange: ExchangeId,
+    flags: u8,
+    number: u32,
 }
 
 /// The way that a message would take, for [`explain`](super::explain()).
@@ -48,6 +57,14 @@ struct Exchange {
     matcher: Matcher,
 }
 
+impl Exchange {
+    /// Whether its own bindings to queues are all that matters.
+    #[inline(always)]
+    fn is_the_only_hop(&self) -> bool {
+        self.detours == 0 && self.alternate.is_none()
+    }
+}
+
 struct Vhost {
     exchanges: ByteMap<ExchangeId>,
     /// The default exchange's bindings. They are kept here, as queues may come before it does.
@@ -68,6 +85,7 @@ pub struct Tables {
     /// The last exchange that was published to, as the next is usually the same.
     last_entry: Option<(VhostId, Short, ExchangeId)>,
     reached: Union,
+    changes: ChangeLog,
 }
 
 impl Tables {
@@ -78,11 +96,13 @@ impl Tables {
             indexes: Indexes::new(max_topic_cache_bytes),
             last_entry: None,
             reached: Union::default(),
+            changes: ChangeLog::default(),
         }
     }
 
     /// Follows one change. Changes come in the order in which the topology made them.
     pub fn apply(&mut self, change: &Change) {
+        self.changes.note(self.directory.footprint(change));
         let Tables { directory, indexes, .. } = self;
         match change {
             Change::AddExchange { id, vhost, name, kind, internal } => {
@@ -129,6 +149,37 @@ impl Tables {
         }
     }
 
+    /// What changes have left to be freed, which takes too long for a router.
+    pub fn take_litter(&mut self) -> Vec<Box<dyn Send>> {
+        std::mem::take(&mut self.indexes.litter)
+    }
+
+    /// The latest changes.
+    #[inline(always)]
+    pub fn changes(&self) -> &ChangeLog {
+        &self.changes
+    }
+
+    /// That of a message which was just resolved, and was published to `exchange`.
+    pub fn footprint(&self, exchange: ExchangeId, metadata: Metadata<'_>) -> Footprint {
+        let is_the_only_hop = self.directory.exchange(exchange).is_the_only_hop();
+        let exchanges = if is_the_only_hop { Footprint::of_exchange(exchange) } else { Footprint::EVERY_EXCHANGE };
+        Message::queued(metadata).keys().map(Footprint::of_words).fold(exchanges, |all, words| all | words)
+    }
+
+    /// Whether any header, even one that is no `CC` or `BCC`, can change where a message to `exchange` goes.
+    pub fn may_read_headers(&self, exchange: ExchangeId) -> bool {
+        let exchange = self.directory.exchange(exchange);
+        !exchange.is_the_only_hop() || matches!(exchange.matcher, Matcher::Headers(_))
+    }
+
+    /// Checks a message's properties. If it goes where it would without them, returns the flags that they call for.
+    #[inline]
+    pub fn flags_alone(properties: &[u8], may_read_headers: bool) -> Option<u8> {
+        let message = Message::check(Metadata { properties, ..Metadata::default() }).ok()?;
+        (message.headers.is_empty() || !may_read_headers && !message.has_copies).then_some(message.flags)
+    }
+
     /// Finds the queues for a message. `metadata` may be anything that a client sent.
     #[inline]
     pub fn resolve(&mut self, vhost: VhostId, metadata: Metadata<'_>) -> Result<Resolution<'_>, Box<Refusal>> {
@@ -136,12 +187,48 @@ impl Tables {
         let message = Message::check(metadata)?;
         let Tables { directory, indexes, reached, .. } = self;
         let exchange = directory.exchange(id);
-        let queues = if exchange.detours == 0 && exchange.alternate.is_none() && !message.has_copies {
+        let queues = if exchange.is_the_only_hop() && !message.has_copies {
             directory.matcher(exchange).targets(indexes, message.key, message.headers).queues
         } else {
             directory.walk(id, &message, indexes, reached, |_| {})
         };
         Ok(Resolution { exchange: id, queues, has_bcc: message.has_bcc, flags: message.flags })
+    }
+
+    /// Whether the latest topic keys were such as are resolved several times quicker in batches.
+    #[inline(always)]
+    pub fn favours_batches(&self) -> bool {
+        self.indexes.topic.went_far()
+    }
+
+    /// Starts a batch: [`Tables::add_to_batch`] for each message, [`Tables::finish_batch`], and [`Tables::redeem`] for
+    /// each ticket. Any other change or look-up voids the tickets.
+    #[inline(always)]
+    pub fn start_batch(&mut self) {
+        self.indexes.topic.start_batch();
+    }
+
+    /// `None` unless the message is sound, and one topic exchange decides by one key where it goes.
+    #[inline(always)]
+    pub fn add_to_batch(&mut self, vhost: VhostId, metadata: Metadata<'_>) -> Option<Ticket> {
+        let id = self.entry(vhost, metadata.exchange).ok()?;
+        let (exchange, message) = (self.directory.exchange(id), Message::check(metadata).ok()?);
+        if !matches!(exchange.matcher, Matcher::Topic(_)) || !exchange.is_the_only_hop() || message.has_copies {
+            return None;
+        }
+        Some(Ticket { exchange: id, flags: message.flags, number: self.indexes.topic.add_to_batch(id, message.key) })
+    }
+
+    /// Completes the batch's look-ups.
+    #[inline(always)]
+    pub fn finish_batch(&mut self) {
+        self.indexes.topic.finish_batch();
+    }
+
+    /// Where a message of the finished batch goes.
+    #[inline(always)]
+    pub fn redeem(&mut self, Ticket { exchange, flags, number }: Ticket) -> Resolution<'_> {
+        Resolution { exchange, queues: self.indexes.topic.found(number).queues, has_bcc: false, flags }
     }
 
     /// Like [`Tables::resolve`], but records the way.
@@ -216,6 +303,19 @@ impl Directory {
     #[inline(always)]
     fn matcher<'a>(&'a self, exchange: &'a Exchange) -> &'a Matcher {
         if exchange.name.is_empty() { &self.vhosts[exchange.vhost.0 as usize].queues } else { &exchange.matcher }
+    }
+
+    /// That of a change which has yet to be made.
+    fn footprint(&self, change: &Change) -> Footprint {
+        match change {
+            Change::Bind(edge) | Change::Unbind(edge) => {
+                let reads_key = matches!(self.exchange(edge.source).matcher, Matcher::Direct(_) | Matcher::Topic(_));
+                let key = if reads_key { edge.key.as_bytes() } else { &[] };
+                Footprint::of_exchange(edge.source) | Footprint::of_words(key)
+            }
+            Change::AddQueue { name, .. } | Change::RemoveQueue { name, .. } => Footprint::of_words(name.as_bytes()),
+            _ => Footprint::default(),
+        }
     }
 
     /// Visits each exchange that the message reaches once, breadth first, and returns the queues.

@@ -1,8 +1,7 @@
 //! Sets of queues and exchanges.
 
-use super::byte_map::shrink_if_sparse;
+use super::split_map::SplitMap;
 use crate::topology::{ExchangeId, QueueId, Target};
-use foldhash::HashMap;
 use std::slice;
 
 /// Where some bindings lead. Neither list repeats an id.
@@ -36,7 +35,7 @@ const _: () = assert!(size_of::<TargetSet>() == 16);
 pub struct Many {
     queues: Vec<QueueId>,
     exchanges: Vec<ExchangeId>,
-    places: HashMap<Target, Place>,
+    places: SplitMap<Target, Place>,
 }
 
 struct Place {
@@ -82,7 +81,7 @@ impl TargetSet {
     pub fn remove(&mut self, target: Target) {
         if let TargetSet::Many(many) = self {
             many.remove(target);
-            if !many.places.is_empty() {
+            if many.places.len() > 0 {
                 return;
             }
         }
@@ -92,7 +91,7 @@ impl TargetSet {
 
 impl Many {
     fn add(&mut self, target: Target) {
-        let place = self.places.entry(target).or_insert_with(|| {
+        let place = self.places.get_or_insert_with(target, || {
             let index = match target {
                 Target::Queue(queue) => push(&mut self.queues, queue),
                 Target::Exchange(exchange) => push(&mut self.exchanges, exchange),
@@ -110,7 +109,6 @@ impl Many {
         }
         let index = place.index;
         self.places.remove(&target);
-        shrink_if_sparse(&mut self.places);
         let moved = match target {
             Target::Queue(_) => fill_gap(&mut self.queues, index).map(Target::Queue),
             Target::Exchange(_) => fill_gap(&mut self.exchanges, index).map(Target::Exchange),

@@ -3,11 +3,10 @@
 //! A binding is a path of labels. Its first label is its exchange's id, so one trie serves all
 //! exchanges of a type, and one that has no bindings takes no room.
 
-use super::byte_map::shrink_if_sparse;
+use super::split_map::SplitMap;
 use super::targets::TargetSet;
 use crate::topology::Target;
-use foldhash::HashMap;
-use slab::Slab;
+use ringway_ipc::shm::memory::prefetch_value;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
@@ -28,6 +27,19 @@ impl NodeId {
     }
 }
 
+/// A label that leads on from a node or a state. As a pair it would be hashed by two stores and one
+/// load, which has to wait for every cache miss before it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(Rust, packed(4))]
+pub struct Way(u64);
+
+impl Way {
+    #[inline(always)]
+    pub fn new(from: u32, label: Label) -> Way {
+        Way(u64::from(from) << 32 | u64::from(label))
+    }
+}
+
 /// Where all paths start. It is never pruned.
 pub const ROOT: NodeId = NodeId::at(0);
 
@@ -36,6 +48,8 @@ pub struct Node<Extra> {
     /// Those of the bindings that end here.
     pub targets: TargetSet,
     pub children: u32,
+    /// One of its branches. Most nodes have no other, and so lead on without a look-up.
+    pub first: (Label, Option<NodeId>),
     pub extra: Extra,
 }
 
@@ -56,34 +70,63 @@ pub struct Edit {
 }
 
 pub struct Trie<Extra> {
-    nodes: Slab<Node<Extra>>,
-    branches: HashMap<(NodeId, Label), NodeId>,
+    nodes: Vec<Node<Extra>>,
+    pruned: Vec<NodeId>,
+    /// All but each node's `first`.
+    branches: SplitMap<Way, NodeId>,
 }
 
 impl<Extra: Default> Default for Trie<Extra> {
     fn default() -> Trie<Extra> {
-        let mut nodes = Slab::with_capacity(1);
-        nodes.insert(Node::default());
-        Trie { nodes, branches: HashMap::default() }
+        Trie { nodes: vec![Node::default()], pruned: Vec::new(), branches: SplitMap::default() }
     }
 }
 
 impl<Extra: Default> Trie<Extra> {
     #[inline]
     pub fn child(&self, parent: NodeId, label: Label) -> Option<NodeId> {
-        self.branches.get(&(parent, label)).copied()
+        match self[parent] {
+            Node { first: (first, Some(child)), .. } if first == label => Some(child),
+            Node { first, children, .. } if children > first.1.is_some().into() => self.further_child(parent, label),
+            _ => None,
+        }
+    }
+
+    /// A child other than the node's `first`.
+    #[inline(always)]
+    pub fn further_child(&self, parent: NodeId, label: Label) -> Option<NodeId> {
+        self.branches.get(&Way::new(parent.0.get(), label)).copied()
+    }
+
+    /// Starts to fetch the branch to such a child.
+    #[inline(always)]
+    pub fn prefetch_branch(&self, parent: NodeId, label: Label) {
+        self.branches.prefetch(&Way::new(parent.0.get(), label));
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, node: NodeId) {
+        prefetch_value(&self[node]);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.branches.is_empty()
+        self[ROOT].children == 0
     }
 
     pub fn add(&mut self, path: &[Label], target: Target) -> Edit {
         let mut grown = Vec::new();
         let end = path.iter().fold(ROOT, |parent, &label| {
-            *self.branches.entry((parent, label)).or_insert_with(|| {
-                let child = NodeId::at(self.nodes.insert(Node::default()));
-                self.nodes[parent.index()].children += 1;
+            self.child(parent, label).unwrap_or_else(|| {
+                let child = self.pruned.pop().unwrap_or_else(|| {
+                    self.nodes.push(Node::default());
+                    NodeId::at(self.nodes.len() - 1)
+                });
+                self[parent].children += 1;
+                if self[parent].first.1.is_none() {
+                    self[parent].first = (label, Some(child));
+                } else {
+                    self.branches.insert(Way::new(parent.0.get(), label), child);
+                }
                 grown.push(Branch { parent, label, child });
                 child
             })
@@ -105,22 +148,21 @@ impl<Extra: Default> Trie<Extra> {
         while let Some(branch) =
             way.pop_if(|last| self[last.child].children == 0 && self[last.child].targets.is_empty())
         {
-            self.nodes.remove(branch.child.index());
-            self.branches.remove(&(branch.parent, branch.label));
+            self[branch.child] = Node::default();
+            self.pruned.push(branch.child);
+            if self[branch.parent].first.1.take_if(|first| *first == branch.child).is_none() {
+                self.branches.remove(&Way::new(branch.parent.0.get(), branch.label));
+            }
             self[branch.parent].children -= 1;
             pruned.push(branch);
-        }
-        shrink_if_sparse(&mut self.branches);
-        if self.is_empty() {
-            *self = Trie::default();
         }
         Edit { end, branches: pruned }
     }
 
-    /// The room for nodes besides the root, and for branches.
+    /// The nodes besides the root, and the branches.
     #[cfg(test)]
-    pub fn capacity(&self) -> usize {
-        self.nodes.capacity() - 1 + self.branches.capacity()
+    pub fn items(&self) -> usize {
+        self.nodes.len() - self.pruned.len() - 1 + self.branches.len()
     }
 }
 

@@ -104,7 +104,7 @@ impl Default for Limits {
             max_memory_bytes: whole_mebibytes(memory::available_bytes() / 4 * 3),
             min_free_disk_bytes: 256 << 20,
             max_ring_bytes: 256 << 20,
-            max_topic_cache_bytes: 64 << 20,
+            max_topic_cache_bytes: 16 << 20,
             max_request_bytes: 256 << 20,
             max_clients: 10_000,
             max_rings: 15_000,

@@ -133,6 +133,10 @@ impl HeadersIndex {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.trie.is_empty()
+    }
+
     fn paths(&mut self, edge: &Edge, id_of: fn(&mut Interner, Key<'_>) -> u32) -> Vec<Vec<Label>> {
         let rule = Rule::new(&edge.arguments);
         let mut labels = Vec::from_iter(rule.conditions.iter().map(|condition| {

@@ -48,7 +48,7 @@ proptest! {
                 prop_assert_eq!(listed(index.targets(source, headers.encoded())), expected);
             }
         }
-        prop_assert_eq!(index.names.capacity() + index.values.capacity() + index.trie.capacity(), 0);
+        prop_assert!(index.names.is_empty() && index.values.is_empty() && index.trie.items() == 0);
     }
 }
 

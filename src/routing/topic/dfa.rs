@@ -8,9 +8,10 @@
 //! # Size
 //!
 //! The whole automaton can be exponential: `n` patterns `#.wN.#` have `2^n` states. So only what
-//! keys reach is built, within one budget for all exchanges. Once that is spent, a key that leaves
-//! the cache finishes in the trie. When enough have done so to pay for a rebuild, the cache starts
-//! afresh, and so follows the traffic. From then on, beyond a few megabytes, only a sample of the misses is learnt.
+//! keys reach is built, within one budget for all exchanges. A key that leaves the cache finishes in
+//! the trie. That is quicker than a cache which has outgrown the processor's, unless many nodes are live. So
+//! beyond its first megabytes, the cache takes only steps from large states. When enough keys have left it to pay
+//! for a rebuild, it starts afresh, and so follows the traffic.
 //!
 //! # Changes
 //!
@@ -27,48 +28,58 @@
 //!   leading `#` does, but each only once and for less than it cost to build.
 
 use super::patterns::{HASH, STAR};
+use crate::routing::split_map::SplitMap;
 use crate::routing::targets::Targets;
-use crate::routing::trie::{Branch, Label, NodeId, ROOT};
+use crate::routing::trie::{Branch, Label, NodeId, ROOT, Way};
 use crate::topology::{ExchangeId, QueueId};
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use std::hash::BuildHasher;
 use std::iter;
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct StateId(u32);
+pub struct StateId(NonZeroU32);
+
+impl StateId {
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0.get() as usize
+    }
+}
 
 /// Retired from the outset. Transitions that were cut lead here.
-const CUT: StateId = StateId(0);
-/// No node is live, so no further word can lead to a match.
-pub const NO_MATCH: StateId = StateId(1);
+const CUT: StateId = StateId(NonZeroU32::MIN);
 /// Only the root is live. The first label to read is the exchange's id.
-pub const START: StateId = StateId(2);
+pub const START: StateId = StateId(NonZeroU32::new(2).unwrap());
 
 /// Beyond this many, retiring a node's states is cheaper than visiting them for each new branch.
 const MAX_CUTS: usize = 1024;
 /// Fewer retired states than this are not worth a rebuild.
 const MIN_RETIRED: usize = 4096;
 const EAGER_BYTES: usize = 2 << 20;
-/// Prime, so as to fit no rhythm.
-const MISSES_PER_LESSON: u64 = 61;
+/// Beyond those, only steps from a state with more nodes than this are learnt.
+const QUICKLY_WALKED_NODES: usize = 16;
+/// Building a transition costs several walks of a whole key. With this many for each, a rebuild is a small part of the work.
+const OVERFLOWS_PER_TRANSITION: usize = 1024;
 /// Keeps every index within a `u32`.
 const MAX_BUDGET_BYTES: usize = 16 << 30;
 
 // Charges allow for the most room that an item can come with: a vector may be half empty, and a
-// hash map, with its control byte for each slot, 9/16 empty.
+// map three quarters.
 const fn in_vec<T>() -> usize {
     2 * size_of::<T>()
 }
 const fn in_map<K, V>() -> usize {
-    ((size_of::<(K, V)>() + 1) * 16).div_ceil(7)
+    4 * size_of::<Option<(K, V)>>()
 }
-const TRANSITION_BYTES: usize = in_map::<(StateId, Label), StateId>();
+const TRANSITION_BYTES: usize = in_map::<Way, StateId>();
 const STATE_BYTES: usize = in_vec::<State>() + in_vec::<bool>() + in_map::<u64, StateId>();
 const MEMBER_BYTES: usize = in_vec::<NodeId>() + in_vec::<Holder>() + in_map::<NodeId, u32>();
 const TARGET_BYTES: usize = in_vec::<QueueId>();
 
 /// Ranges of the lists of the same names in [`Dfa`].
+#[derive(Default)]
 struct State {
     nodes: Range<u32>,
     queues: Range<u32>,
@@ -85,7 +96,7 @@ const END_OF_LIST: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Dfa {
-    transitions: HashMap<(StateId, Label), StateId>,
+    transitions: SplitMap<Way, StateId>,
     /// For each state. Apart from `states`, as it is read for every word.
     is_current: Vec<bool>,
     states: Vec<State>,
@@ -93,56 +104,66 @@ pub struct Dfa {
     queues: Vec<QueueId>,
     exchanges: Vec<ExchangeId>,
     /// By the hash of their nodes. A collision only costs a duplicate state.
-    known_states: HashMap<u64, StateId>,
-    first_holders: HashMap<NodeId, u32>,
+    known_states: SplitMap<u64, StateId>,
+    hasher: RandomState,
+    first_holders: SplitMap<NodeId, u32>,
     holders: Vec<Holder>,
     retired: usize,
     budget_bytes: usize,
     spent_bytes: usize,
-    misses: u64,
     is_full: bool,
-    /// Whether it has ever had to start afresh because it was full.
-    was_outgrown: bool,
-    /// The keys that have had to finish in the trie since it was.
+    /// The keys that have had to finish in the trie.
     overflows: usize,
 }
 
 impl Dfa {
     pub fn new(budget_bytes: usize) -> Dfa {
         let mut dfa = Dfa { budget_bytes: budget_bytes.min(MAX_BUDGET_BYTES), ..Dfa::default() };
-        for nodes in [&[][..], &[], &[ROOT]] {
+        // No state has the id 0.
+        dfa.is_current.push(false);
+        dfa.states.push(State::default());
+        for nodes in [&[][..], &[ROOT]] {
             dfa.push_state(nodes, Targets::default());
         }
-        dfa.is_current[CUT.0 as usize] = false;
+        dfa.is_current[CUT.index()] = false;
         dfa
     }
 
-    pub fn clear(&mut self) {
-        *self = Dfa { was_outgrown: self.was_outgrown || self.is_full, ..Dfa::new(self.budget_bytes) };
+    pub fn budget_bytes(&self) -> usize {
+        self.budget_bytes
     }
 
+    fn clear(&mut self) {
+        *self = Dfa::new(self.budget_bytes);
+    }
+
+    /// Reads `labels` for as long as it knows the way. Returns where that ends, and the labels that are left.
     #[inline(always)]
-    pub fn next(&self, from: StateId, label: Label) -> Option<StateId> {
-        self.transitions.get(&(from, label)).copied().filter(|to| self.is_current[to.0 as usize])
+    pub fn follow<'a>(&self, mut state: StateId, mut labels: &'a [Label]) -> (StateId, &'a [Label]) {
+        while let [label, later @ ..] = labels
+            && let Some(&next) = self.transitions.get(&Way::new(state.0.get(), *label))
+            && self.is_current[next.index()]
+        {
+            (state, labels) = (next, later);
+        }
+        (state, labels)
     }
 
     #[inline(always)]
     pub fn targets(&self, state: StateId) -> Targets<'_> {
-        let state = &self.states[state.0 as usize];
+        let state = &self.states[state.index()];
         Targets { queues: part(&self.queues, &state.queues), exchanges: part(&self.exchanges, &state.exchanges) }
     }
 
+    #[inline(always)]
     pub fn nodes(&self, state: StateId) -> &[NodeId] {
-        part(&self.nodes, &self.states[state.0 as usize].nodes)
+        part(&self.nodes, &self.states[state.index()].nodes)
     }
 
-    /// Whether to cache a step that was missed. Once keys have outgrown the cache, most misses are keys that will
-    /// not come again, and learning one costs several times its walk. A step that does come again gets in soon enough.
-    #[inline]
-    pub fn wants_more(&mut self) -> bool {
-        self.misses += 1;
-        !self.is_full
-            && (!self.was_outgrown || self.spent_bytes < EAGER_BYTES || self.misses.is_multiple_of(MISSES_PER_LESSON))
+    /// Whether to cache a step from `state` that was missed.
+    #[inline(always)]
+    pub fn wants_more(&self, state: StateId) -> bool {
+        !self.is_full && (self.spent_bytes < EAGER_BYTES || self.nodes(state).len() > QUICKLY_WALKED_NODES)
     }
 
     /// Records that `label` leads from a state to `nodes`. `None` if the budget is spent.
@@ -152,8 +173,8 @@ impl Dfa {
         nodes: &[NodeId],
         targets: impl FnOnce() -> Targets<'a>,
     ) -> Option<StateId> {
-        let known = self.known_states.get(&self.known_states.hasher().hash_one(nodes)).copied();
-        let to = match known.filter(|&state| self.is_current[state.0 as usize] && self.nodes(state) == nodes) {
+        let known = self.known_states.get(&self.hasher.hash_one(nodes)).copied();
+        let to = match known.filter(|&state| self.is_current[state.index()] && self.nodes(state) == nodes) {
             Some(state) => state,
             None => {
                 let targets = targets();
@@ -162,10 +183,10 @@ impl Dfa {
                 self.push_state(nodes, targets)
             }
         };
-        if !self.transitions.contains_key(&(from, label)) {
+        if self.transitions.get(&Way::new(from.0.get(), label)).is_none() {
             self.spend(TRANSITION_BYTES)?;
         }
-        self.transitions.insert((from, label), to);
+        self.transitions.insert(Way::new(from.0.get(), label), to);
         Some(to)
     }
 
@@ -177,14 +198,14 @@ impl Dfa {
     }
 
     fn push_state(&mut self, nodes: &[NodeId], targets: Targets<'_>) -> StateId {
-        let state = StateId(self.states.len() as u32);
+        let state = StateId(NonZeroU32::new(self.states.len() as u32).expect("0 is taken"));
         self.is_current.push(true);
         self.states.push(State {
             nodes: append(&mut self.nodes, nodes),
             queues: append(&mut self.queues, targets.queues),
             exchanges: append(&mut self.exchanges, targets.exchanges),
         });
-        self.known_states.insert(self.known_states.hasher().hash_one(nodes), state);
+        self.known_states.insert(self.hasher.hash_one(nodes), state);
         for &node in nodes {
             let next = self.first_holders.insert(node, self.holders.len() as u32).unwrap_or(END_OF_LIST);
             self.holders.push(Holder { state, next });
@@ -192,11 +213,10 @@ impl Dfa {
         state
     }
 
-    /// Counts a key that did not fit. This may void every [`StateId`] but the constants.
-    pub fn note_overflow(&mut self) {
-        self.overflows += usize::from(self.is_full);
-        // Building a transition costs about as much as a key's whole walk in the trie.
-        if self.overflows > 2 * self.transitions.len() {
+    /// Counts keys that did not fit. This may void every [`StateId`] but the constants.
+    pub fn note_overflows(&mut self, keys: usize) {
+        self.overflows += if self.is_full || self.spent_bytes >= EAGER_BYTES { keys } else { 0 };
+        if self.overflows > OVERFLOWS_PER_TRANSITION * self.transitions.len() {
             self.clear();
         }
     }
@@ -208,7 +228,9 @@ impl Dfa {
             return self.retire_holders_of(parent);
         }
         for state in list(&self.holders, first) {
-            self.transitions.entry((state, label)).and_modify(|to| *to = CUT);
+            if let Some(to) = self.transitions.get_mut(&Way::new(state.0.get(), label)) {
+                *to = CUT;
+            }
         }
     }
 
@@ -216,7 +238,7 @@ impl Dfa {
     pub fn retire_holders_of(&mut self, node: NodeId) {
         let Some(first) = self.first_holders.get_mut(&node) else { return };
         for state in list(&self.holders, std::mem::replace(first, END_OF_LIST)) {
-            self.retired += usize::from(std::mem::take(&mut self.is_current[state.0 as usize]));
+            self.retired += usize::from(std::mem::take(&mut self.is_current[state.index()]));
         }
         if self.retired > MIN_RETIRED.max(self.states.len() / 2) {
             self.clear();
@@ -229,10 +251,9 @@ impl Dfa {
         fn of_vec<T>(vec: &Vec<T>) -> usize {
             vec.capacity() * size_of::<T>()
         }
-        fn of_map<K, V>(map: &HashMap<K, V>) -> usize {
-            map.capacity() * 8 / 7 * (size_of::<(K, V)>() + 1)
-        }
-        let maps = of_map(&self.transitions) + of_map(&self.known_states) + of_map(&self.first_holders);
+        let maps = self.transitions.allocated_bytes()
+            + self.known_states.allocated_bytes()
+            + self.first_holders.allocated_bytes();
         let states = of_vec(&self.is_current) + of_vec(&self.states) + of_vec(&self.holders);
         maps + states + of_vec(&self.nodes) + of_vec(&self.queues) + of_vec(&self.exchanges)
     }

@@ -33,15 +33,27 @@ fn edge(pattern: &str, queue: u32) -> Edge {
 }
 
 fn index_of(edges: &[Edge], budget: usize) -> TopicIndex {
-    let mut index = TopicIndex::new(budget);
+    let mut index = TopicIndex { small_trie: usize::MAX, ..TopicIndex::new(budget) };
     edges.iter().for_each(|edge| index.bind(edge));
     index
 }
 
-fn check(index: &mut TopicIndex, edges: &[Edge], source: ExchangeId, key: &str) {
+fn expected(edges: &[Edge], source: ExchangeId, key: &str) -> Vec<Target> {
     let matching = edges.iter().filter(|edge| edge.source == source && plainly_matches(&edge.key, key));
-    let expected = Vec::from_iter(BTreeSet::from_iter(matching.map(|edge| edge.target)));
-    assert_eq!(listed(index.targets(source, key.as_bytes())), expected, "key {key:?}");
+    Vec::from_iter(BTreeSet::from_iter(matching.map(|edge| edge.target)))
+}
+
+fn check(index: &mut TopicIndex, edges: &[Edge], source: ExchangeId, key: &str) {
+    assert_eq!(listed(index.targets(source, key.as_bytes())), expected(edges, source, key), "key {key:?}");
+}
+
+fn check_batch(index: &mut TopicIndex, edges: &[Edge], messages: &[(ExchangeId, &str)]) {
+    index.start_batch();
+    let lookups = Vec::from_iter(messages.iter().map(|&(source, key)| index.add_to_batch(source, key.as_bytes())));
+    index.finish_batch();
+    for (&(source, key), lookup) in messages.iter().zip(lookups) {
+        assert_eq!(listed(index.found(lookup)), expected(edges, source, key), "key {key:?}");
+    }
 }
 
 fn dotted() -> impl Strategy<Value = String> {
@@ -58,19 +70,51 @@ proptest! {
         budget in select(&[ROOMY, ROOMY, 4000, 600, 0][..]),
         steps in steps((0..3u32, target(), dotted())),
         keys in vec(dotted(), 8),
+        small_trie in select(&[0, 3, usize::MAX][..]),
     ) {
-        let mut index = TopicIndex::new(budget);
+        let mut index = TopicIndex { small_trie, ..TopicIndex::new(budget) };
         let edge_of = |(source, target, key): (_, _, String)| Edge { source: ExchangeId(source), target, ..edge(&key, 0) };
         for Turn { binds, edge, bound } in churn(steps, edge_of) {
             if binds { index.bind(&edge) } else { index.unbind(&edge) }
             // The same keys each time, so that they meet what the cache held before the step.
-            for key in &keys {
-                (0..3).for_each(|source| check(&mut index, &bound, ExchangeId(source), key));
-            }
+            let messages = Vec::from_iter(keys.iter().flat_map(|key| (0..3).map(|id| (ExchangeId(id), key.as_str()))));
+            check_batch(&mut index, &bound, &messages[6..]);
+            messages[..12].iter().for_each(|&(source, key)| check(&mut index, &bound, source, key));
             prop_assert!(index.dfa.allocated_bytes() <= budget + FIXED_BYTES);
         }
-        prop_assert_eq!(index.patterns.capacity(), 0);
+        prop_assert!(index.patterns.is_empty() && index.patterns.items() == 0);
     }
+}
+
+/// Enough words for the maps to split, and patterns and keys on both sides of what a shelf can hold.
+#[test]
+fn a_large_table_agrees_with_plain_matching_as_it_fills_and_empties() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut draw = |wildcards: &[&str], rare: u32| {
+        let common = ["a", "b", "a-word-that-is-not-short"].iter().chain(wildcards).copied();
+        let mut words =
+            Vec::from_iter((0..random.usize(..11)).map(|_| random.choice(Vec::from_iter(common.clone())).unwrap()));
+        let rare = format!("{rare:0width$}", width = rare as usize % 20);
+        words.insert(random.usize(..=words.len()), &rare);
+        words.join(".")
+    };
+    // The first rare words have more patterns than a shelf takes.
+    let rare_words = Vec::from_iter((0..9000).map(|n| if n % 3 == 0 { n % 100 } else { n }));
+    let edges = Vec::from_iter(rare_words.iter().map(|&rare| (rare, edge(&draw(&["*", "*", "#"], rare), rare % 7))));
+    let (mut index, mut matched) = (TopicIndex::new(ROOMY), 0);
+    edges.iter().for_each(|(_, edge)| index.bind(edge));
+    assert!(!index.patterns.shelves.is_empty());
+    for (round, leaving) in edges.chunks(1500).enumerate() {
+        for (rare, pattern) in edges.iter().step_by(13) {
+            let bound = Vec::from_iter(edges[round * 1500..].iter().filter(|it| it.0 == *rare).map(|it| it.1.clone()));
+            let filled = |run: &str| pattern.key.replace('*', "b").replace('#', run);
+            let keys = [filled("a"), filled("b.b.a.a.a.b.a.a.b"), filled("b") + ".a", draw(&[], *rare)];
+            check_batch(&mut index, &bound, &keys.each_ref().map(|key| (ExchangeId(0), key.as_str())));
+            matched += expected(&bound, ExchangeId(0), &keys[1]).len();
+        }
+        leaving.iter().for_each(|(_, edge)| index.unbind(edge));
+    }
+    assert!(matched > 2000 && index.patterns.is_empty() && index.patterns.items() == 0);
 }
 
 #[test]

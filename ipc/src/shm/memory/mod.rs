@@ -217,6 +217,14 @@ impl Region {
     }
 }
 
+/// Starts to fetch a value of up to a cache line, which may lie across two.
+#[inline(always)]
+pub fn prefetch_value<T>(value: &T) {
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    prefetch(start);
+    prefetch(start.wrapping_add(size_of::<T>()).wrapping_sub(1));
+}
+
 #[inline(always)]
 fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]

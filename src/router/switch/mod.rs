@@ -1,42 +1,46 @@
 //! The data path: frames from a ring, through the tables, to queues.
 
+mod lone;
+mod memo;
+mod route;
+mod together;
+
 use super::divert::divert;
 use super::inlet::{Inlet, Origin};
 use super::link::LinkIn;
-use super::memo::{Memo, Probe};
 use super::queues::Queues;
 use super::{BATCH_BYTES, ClientId};
 use crate::queue::loans::{Buffer, Lease, Pool};
 use crate::queue::{Parcel, RouteName};
-use crate::routing::{Resolution, Tables};
-use crate::topology::{Change, ExchangeId, QueueId, VhostId};
+use crate::routing::{Resolution, Tables, Ticket};
+use crate::topology::{Change, ExchangeId};
 use foldhash::HashMap;
-use ringway_ipc::Refusal;
+use memo::Memo;
 use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::loans::Place;
-use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Frame, Reader};
+use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Reader};
+use route::Route;
 use std::sync::Arc;
+use together::Together;
 
 const LARGE_BODY_BYTES: usize = 1024;
-const LOOK_UPS_AT_ONCE: usize = 8;
 
-/// A prepared route, and where it led when the tables last changed.
-pub struct Route {
-    name: Arc<RouteName>,
-    owner: Origin,
-    epoch: u64,
-    exchange: ExchangeId,
-    queues: Vec<QueueId>,
+/// What is already known of a frame.
+#[derive(Clone, Copy)]
+enum Known<'a> {
+    Nothing,
+    Loan(&'a Arc<Lease>),
+    /// Where its metadata starts in the private copy, and its look-up.
+    Ticket(usize, Ticket),
 }
 
 pub struct Switch {
     pub tables: Tables,
-    /// Counts changes to the tables, from 1.
-    epoch: u64,
     routes: Vec<Option<Route>>,
     /// For each exchange, the messages that reached no queue.
     unroutable: Vec<u64>,
     memo: Memo,
+    together: Together,
     /// The private copy of the metadata in hand.
     metadata: Vec<u8>,
     max_message_bytes: usize,
@@ -48,14 +52,14 @@ pub struct Switch {
 
 impl Switch {
     pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
-        let (routes, unroutable, memo, metadata, loan_pools) = Default::default();
+        let (routes, unroutable, memo, together, metadata, loan_pools) = Default::default();
         let max_inline_bytes = max_message_bytes.min(MAX_INLINE_BYTES);
         Switch {
             tables,
-            epoch: 1,
             routes,
             unroutable,
             memo,
+            together,
             metadata,
             max_message_bytes,
             max_inline_bytes,
@@ -73,8 +77,7 @@ impl Switch {
             self.queues.set_rules(*id, rules);
         }
         self.tables.apply(change);
-        self.memo.invalidate();
-        self.epoch += 1;
+        self.memo.note_change(self.tables.changes());
     }
 
     pub fn unroutable(&self, exchange: ExchangeId) -> u64 {
@@ -84,8 +87,7 @@ impl Switch {
     /// Defines a route id, or with `None` frees it.
     pub fn set_route(&mut self, id: u32, route: Option<(Arc<RouteName>, Origin)>) {
         self.routes.resize_with(self.routes.len().max(id as usize + 1), || None);
-        self.routes[id as usize] =
-            route.map(|(name, owner)| Route { name, owner, epoch: 0, exchange: ExchangeId(0), queues: Vec::new() });
+        self.routes[id as usize] = route.map(|(name, owner)| Route::new(name, owner));
     }
 
     /// Routes about [`BATCH_BYTES`] of a publisher's frames, at most. The caller then commits.
@@ -108,9 +110,12 @@ impl Switch {
                 return Ok(bytes + self.route_loan(inlet, header)?.unwrap_or(0));
             }
             if header.route() == 0 {
-                let remembered = self.route_remembered(inlet, BATCH_BYTES - bytes);
-                bytes += remembered;
-                if remembered > 0 {
+                let mut named = self.route_remembered(inlet, BATCH_BYTES - bytes);
+                if named == 0 && self.tables.favours_batches() {
+                    named = self.route_together(inlet, BATCH_BYTES - bytes)?;
+                }
+                if named > 0 {
+                    bytes += named;
                     continue;
                 }
             } else if !inlet.sends_runs
@@ -122,7 +127,7 @@ impl Switch {
             if bytes > 0 && header.metadata_len() > 0 {
                 inlet.reader.read_ahead(0);
             }
-            let Some(len) = self.route_run(inlet, header, None)? else { break };
+            let Some(len) = self.route_run(inlet, header, Known::Nothing)? else { break };
             bytes += len;
         }
         Ok(bytes)
@@ -140,96 +145,25 @@ impl Switch {
             let (_, pool) = pool.ok_or(Corrupt("a loan is from a pool that is not its connection's"))?;
             Buffer::at(place, pool, &self.queues.context.budget).map(Lease::new)
         })?;
-        let routed = self.route_run(inlet, header, Some(&loan))?;
+        let routed = self.route_run(inlet, header, Known::Loan(&loan))?;
         inlet.waiting_loan = routed.is_none().then_some(loan);
         Ok(routed)
     }
 
-    /// Routes frames from that with `header` on, for as long as each is on a prepared route whose queues are known,
-    /// has no properties, and starts no run. Whatever stops it is left for `route_batch`. Returns the bytes routed.
-    #[inline(always)]
-    fn route_prepared(&mut self, inlet: &mut Inlet, header: Header, max_bytes: usize) -> usize {
-        let (reader, client) = (&inlet.reader, inlet.origin.client);
-        let (mut bytes, mut count, mut clear) = (0, 0, 0);
-        let mut next = (header.kind() == kind::MESSAGE).then(|| reader.frame(header));
-        while let Some(frame @ Frame { header, .. }) = next
-            && header.metadata_len() == 0
-            && allows(header, flag::MANDATORY, self.max_inline_bytes)
-            && let Some(Some(route)) = self.routes.get(header.route() as usize)
-            && route.owner.client == client
-            && route.epoch == self.epoch
-            && !route.queues.is_empty()
-        {
-            let end = bytes + header.stride();
-            next = if end < max_bytes { reader.message_ahead(end) } else { None };
-            if next.is_some_and(|next| next.header == header)
-                || !self.queues.deliver_one(header, Some(&route.name), &[], frame.body(), &route.queues)
-            {
-                break;
-            }
-            if count > 0 {
-                reader.read_ahead(bytes);
-            }
-            (bytes, count) = (end, count + 1);
-            clear += usize::from(self.queues.obstacles.is_empty());
-        }
-        inlet.reader.advance(bytes);
-        inlet.note_routed(count, clear);
-        bytes
-    }
-
-    /// Routes frames for as long as the memo knows them. Whatever stops it is left for `route_batch`. Returns the bytes routed.
-    #[inline(never)]
-    fn route_remembered(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
-        let (reader, vhost) = (&inlet.reader, inlet.origin.vhost);
-        let Some(first) = self.probe(reader, 0, vhost) else { return 0 };
-        let (mut bytes, mut count, mut clear) = (0, 0, 0);
-        // The look-ups of a group are all started before any is needed, so that their cache misses overlap.
-        let (mut group, mut len, mut end) = ([first; LOOK_UPS_AT_ONCE], 1, first.0.header.stride());
-        'groups: while len > 0 {
-            for &(frame, probe) in &group[..len] {
-                let Some((metadata, queues)) = self.memo.find(probe, frame.content()) else { break 'groups };
-                if !self.queues.deliver_one(frame.header, None, metadata, frame.body(), queues) {
-                    break 'groups;
-                }
-                (bytes, count) = (bytes + frame.header.stride(), count + 1);
-                clear += usize::from(self.queues.obstacles.is_empty());
-            }
-            len = 0;
-            while len < LOOK_UPS_AT_ONCE
-                && end < max_bytes
-                && let Some(next) = self.probe(reader, end, vhost)
-            {
-                reader.read_ahead(end);
-                (group[len], len, end) = (next, len + 1, end + next.0.header.stride());
-            }
-        }
-        inlet.reader.advance(bytes);
-        inlet.note_routed(count, clear);
-        bytes
-    }
-
-    #[inline(always)]
-    fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
-        let frame = reader.message_ahead(distance).filter(|frame| {
-            frame.header.route() == 0 && allows(frame.header, flag::MANDATORY, self.max_inline_bytes)
-        })?;
-        Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
-    }
-
     /// Routes the run that starts with `header`, moves past it, and returns its bytes. `None` if a link has no room.
     #[inline(always)]
-    fn route_run(
-        &mut self,
-        inlet: &mut Inlet,
-        header: Header,
-        loan: Option<&Arc<Lease>>,
-    ) -> Result<Option<usize>, Corrupt> {
+    fn route_run(&mut self, inlet: &mut Inlet, header: Header, known: Known<'_>) -> Result<Option<usize>, Corrupt> {
         let Inlet { reader, origin, routed, returns, replies, .. } = inlet;
         if header.metadata_len() > MAX_METADATA_BYTES {
             return Err(Corrupt("a frame's metadata is too long"));
         }
-        let mut run = private_run(reader, header, &mut self.metadata, if loan.is_some() { 0 } else { BATCH_BYTES });
+        let (mut run, loan) = match known {
+            Known::Nothing => (private_run(reader, header, &mut self.metadata, BATCH_BYTES), None),
+            Known::Loan(loan) => (private_run(reader, header, &mut self.metadata, 0), Some(loan)),
+            Known::Ticket(at, _) => {
+                (Run::one(header, &self.metadata[at..][..header.metadata_len()], reader.frame(header).body()), None)
+            }
+        };
         let mut len = run.bytes();
         if let Some(loan) = loan {
             run = Parcel::loaned(header, run.metadata, None, loan).run;
@@ -246,15 +180,20 @@ impl Switch {
         if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, max_bytes) {
             return Err(Corrupt("a frame's flags or size are not allowed"));
         }
+        let (epoch, mut remembered) = (self.tables.changes().epoch(), None);
         let (route, resolution) = match header.route() {
             0 => {
-                let metadata = Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"))?;
-                let resolution = self.tables.resolve(origin.vhost, metadata);
+                let metadata = || Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"));
+                let resolution = match known {
+                    Known::Ticket(_, ticket) => Ok(self.tables.redeem(ticket)),
+                    _ => self.tables.resolve(origin.vhost, metadata()?),
+                };
                 if let Ok(resolution) = &resolution
-                    && resolution.flags == 0
+                    && self.memo.wants(resolution)
                     && !self.queues.may_reply(resolution.queues)
+                    && let Some(entry) = self.memo.remember(origin.vhost, run.metadata, resolution.queues, epoch)
                 {
-                    self.memo.remember(origin.vhost, run.metadata, resolution);
+                    remembered = Some((entry, resolution.exchange, metadata()?));
                 }
                 (None, resolution)
             }
@@ -262,7 +201,7 @@ impl Switch {
                 let route = self.routes.get_mut(id as usize).and_then(Option::as_mut);
                 let route = route.filter(|route| route.owner.client == origin.client);
                 let route = route.ok_or(Corrupt("a frame has a route id that is not its connection's"))?;
-                let (name, resolution) = route.resolve(run.metadata, &mut self.tables, self.epoch);
+                let (name, resolution) = route.resolve(run.metadata, &mut self.tables);
                 (Some(name), resolution)
             }
         };
@@ -275,6 +214,9 @@ impl Switch {
             }
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, *routed + 1),
         };
+        if let Some((entry, exchange, metadata)) = remembered {
+            self.memo.set_footprint(entry, self.tables.footprint(exchange, metadata));
+        }
         if !delivered {
             return Ok(None);
         }
@@ -315,31 +257,6 @@ impl Switch {
             link.reader.release();
         }
         bytes
-    }
-}
-
-impl Route {
-    /// Without properties, only a change to the tables can change where a route leads.
-    #[inline(always)]
-    fn resolve<'a>(
-        &'a mut self,
-        properties: &[u8],
-        tables: &'a mut Tables,
-        epoch: u64,
-    ) -> (&'a Arc<RouteName>, Result<Resolution<'a>, Box<Refusal>>) {
-        if !properties.is_empty() {
-            return (&self.name, tables.resolve(self.owner.vhost, self.name.with(properties)));
-        }
-        if self.epoch != epoch {
-            match tables.resolve(self.owner.vhost, self.name.with(&[])) {
-                Ok(resolution) => {
-                    resolution.queues.clone_into(&mut self.queues);
-                    (self.exchange, self.epoch) = (resolution.exchange, epoch);
-                }
-                Err(refusal) => return (&self.name, Err(refusal)),
-            }
-        }
-        (&self.name, Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false, flags: 0 }))
     }
 }
 

@@ -1,0 +1,357 @@
+//! Where recent messages went, by their whole metadata.
+//!
+//! Traffic repeats its keys. One look-up on exchange, key and properties together then stands in for
+//! copying, checking and matching them, and for following any chain of exchanges. The look-up reads
+//! bytes that the publisher can change, but only to choose an entry: what is routed and delivered is
+//! the entry's own, checked copy.
+//!
+//! An entry is good until a change to the tables may concern it. Traffic that does not repeat is detected, and
+//! goes straight to the tables.
+//!
+//! Entries lie end to end, behind an open-addressed index that is small enough to stay in the cache. So a
+//! look-up soon knows which line holds the answer, and that line can be fetched while other messages are looked up.
+
+use crate::routing::{ChangeLog, Footprint, Resolution};
+use crate::topology::{QueueId, VhostId};
+use ringway_ipc::shm::frame::{ALIGN, align};
+use ringway_ipc::shm::memory::Span;
+use ringway_ipc::shm::ring::CACHE_LINE_BYTES;
+use rkyv::util::AlignedVec;
+use std::hash::{BuildHasher, Hasher};
+use std::ops::Range;
+use std::{array, slice};
+
+const LEN_BITS: u32 = 10;
+const MAX_METADATA_BYTES: usize = (1 << LEN_BITS) - 1;
+/// The index starts small, and grows eightfold.
+const MIN_SLOTS: usize = 1 << 10;
+const MAX_SLOTS: usize = 512 << 10;
+/// So that the first slot tried is usually right.
+const SLOTS_PER_ENTRY: usize = 4;
+/// A slot has an entry's line in these bits, and bits of its hash in the others. Line 0 is no entry's.
+const LINE_MASK: u32 = (MAX_LINES - 1) as u32;
+const MAX_LINES: usize = 128 << 10;
+const MAX_LISTED_QUEUES: usize = 256 << 10;
+/// After filling up with little use, it sits out this many messages for each entry that it had.
+const BYPASS_MESSAGES_PER_ENTRY: usize = 64;
+
+/// Starts an entry. The metadata follows, padded with zeros, so that up to 48 bytes of it share this line.
+#[derive(Clone, Copy)]
+struct Head {
+    /// The virtual host, and the length of the metadata.
+    tag: u32,
+    /// When it was last known to hold.
+    epoch: u32,
+    queue_count: u32,
+    /// Its only queue. If it has more, their place in `Memo::queues`.
+    queue: u32,
+}
+
+impl Head {
+    #[inline(always)]
+    fn read(entry: &[u8]) -> Head {
+        let [tag, epoch, queue_count, queue] =
+            array::from_fn(|at| u32::from_ne_bytes(entry[..ALIGN].as_chunks().0[at]));
+        Head { tag, epoch, queue_count, queue }
+    }
+
+    fn write(self, entry: &mut [u8]) {
+        let words = [self.tag, self.epoch, self.queue_count, self.queue].map(u32::to_ne_bytes);
+        entry[..ALIGN].copy_from_slice(words.as_flattened());
+    }
+
+    #[inline(always)]
+    fn queues<'a>(self, listed: &'a [QueueId]) -> Queues<'a> {
+        match self.queue_count {
+            1 => Queues::One(QueueId(self.queue)),
+            count => Queues::Many(&listed[self.queue as usize..][..count as usize]),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Queues<'a> {
+    One(QueueId),
+    Many(&'a [QueueId]),
+}
+
+impl Queues<'_> {
+    #[inline(always)]
+    pub fn as_slice(&self) -> &[QueueId] {
+        match self {
+            Queues::One(queue) => slice::from_ref(queue),
+            Queues::Many(queues) => queues,
+        }
+    }
+}
+
+/// The entry that some metadata probably has.
+#[derive(Clone, Copy)]
+pub struct Probe {
+    tag: u32,
+    line: u32,
+}
+
+impl Probe {
+    #[inline(always)]
+    fn len(self) -> usize {
+        self.tag as usize & MAX_METADATA_BYTES
+    }
+
+    /// Where the entry's head and padded metadata are.
+    #[inline(always)]
+    fn bytes(self) -> Range<usize> {
+        let start = self.line as usize * CACHE_LINE_BYTES;
+        start..start + ALIGN + align(self.len())
+    }
+}
+
+pub struct Memo {
+    slots: Vec<u32>,
+    entries: AlignedVec<CACHE_LINE_BYTES>,
+    /// For each line that starts an entry.
+    footprints: Vec<Footprint>,
+    queues: Vec<QueueId>,
+    hasher: foldhash::fast::RandomState,
+    /// The entries made, and the messages that they have served, since it last started afresh.
+    used: usize,
+    hits: usize,
+    bypass: usize,
+}
+
+impl Default for Memo {
+    fn default() -> Memo {
+        // Only address space until it is used. Growing would be a long copy.
+        let (entries, footprints) =
+            (AlignedVec::with_capacity(MAX_LINES * CACHE_LINE_BYTES), Vec::with_capacity(MAX_LINES));
+        let (slots, queues, hasher) = Default::default();
+        let mut memo = Memo { slots, entries, footprints, queues, hasher, used: 0, hits: 0, bypass: 0 };
+        memo.restart(MIN_SLOTS);
+        memo
+    }
+}
+
+impl Memo {
+    /// Entries keep only 32 bits of an epoch.
+    pub fn note_change(&mut self, changes: &ChangeLog) {
+        if changes.epoch() as u32 == 0 {
+            self.restart(MIN_SLOTS);
+        }
+    }
+
+    fn restart(&mut self, slots: usize) {
+        self.slots = vec![0; slots];
+        self.entries.clear();
+        self.entries.resize(CACHE_LINE_BYTES, 0);
+        self.footprints.clear();
+        self.queues.clear();
+        (self.used, self.hits) = (0, 0);
+    }
+
+    /// The slot where some metadata is or belongs, that slot's bits of its hash, and its tag.
+    #[inline(always)]
+    fn slot(&self, vhost: VhostId, len: usize, content: Span<'_>) -> Option<(usize, u32, u32)> {
+        if self.bypass > 0 || !(1..=MAX_METADATA_BYTES).contains(&len) || vhost.0 > u32::MAX >> LEN_BITS {
+            return None;
+        }
+        let (tag, mut hasher) = (vhost.0 << LEN_BITS | len as u32, self.hasher.build_hasher());
+        chunks(content, len).for_each(|chunk| hasher.write_u128(chunk));
+        let hash = hasher.finish() ^ u64::from(tag).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let (mut slot, hash_bits) = (hash as usize, (hash >> 32) as u32 & !LINE_MASK);
+        loop {
+            slot &= self.slots.len() - 1;
+            if self.slots[slot] & !LINE_MASK == hash_bits || self.slots[slot] == 0 {
+                return Some((slot, hash_bits, tag));
+            }
+            slot += 1;
+        }
+    }
+
+    /// Starts a look-up. `content` starts with `len` bytes of metadata and their padding, which clients zero.
+    #[inline(always)]
+    pub fn probe(&self, vhost: VhostId, len: usize, content: Span<'_>) -> Option<Probe> {
+        let (slot, _, tag) = self.slot(vhost, len, content)?;
+        let probe = Probe { tag, line: self.slots[slot] & LINE_MASK };
+        Span::from(self.entries.get(probe.bytes().start..)?).prefetch();
+        (probe.line != 0).then_some(probe)
+    }
+
+    /// The head of the probe's entry, if that is really the one for `content`.
+    #[inline(always)]
+    fn head(&self, probe: Probe, content: Span<'_>) -> Option<Head> {
+        let entry = self.entries.get(probe.bytes())?;
+        let (head, pairs) = (Head::read(entry), chunks(content, probe.len()).zip(entry[ALIGN..].as_chunks().0));
+        let difference = pairs.fold(0, |sum, (theirs, &ours)| sum | theirs ^ u128::from_ne_bytes(ours));
+        (head.tag == probe.tag && difference == 0).then_some(head)
+    }
+
+    /// The checked metadata and the queues of a message, if the like was seen and no change since concerns it.
+    #[inline(always)]
+    pub fn find(&mut self, probe: Probe, content: Span<'_>, changes: &ChangeLog) -> Option<(&[u8], Queues<'_>)> {
+        let head = self.head(probe, content)?;
+        if head.epoch != changes.epoch() as u32 && !self.renew(probe, changes) {
+            return None;
+        }
+        Some((&self.entries[probe.bytes()][ALIGN..][..probe.len()], head.queues(&self.queues)))
+    }
+
+    #[inline(never)]
+    fn renew(&mut self, probe: Probe, changes: &ChangeLog) -> bool {
+        let (entry, epoch) = (&mut self.entries[probe.bytes()], changes.epoch() as u32);
+        let head = Head::read(entry);
+        let is_spared = changes.spares(self.footprints[probe.line as usize], (epoch - head.epoch).into());
+        if is_spared {
+            Head { epoch, ..head }.write(entry);
+        }
+        is_spared
+    }
+
+    #[inline(always)]
+    pub fn count_hits(&mut self, hits: usize) {
+        self.hits += hits;
+    }
+
+    /// Counts a message that the tables had to resolve, and says whether to [`Memo::remember`] it.
+    #[inline(always)]
+    pub fn wants(&mut self, resolution: &Resolution<'_>) -> bool {
+        self.bypass = self.bypass.saturating_sub(1);
+        self.bypass == 0 && !resolution.has_bcc && resolution.flags == 0 && !resolution.queues.is_empty()
+    }
+
+    /// Notes the queues of `metadata` as of `epoch`. Any change voids the entry, until it is given its footprint.
+    pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], queues: &[QueueId], epoch: u64) -> Option<Probe> {
+        if metadata.len() > MAX_METADATA_BYTES {
+            return None;
+        }
+        self.make_room();
+        // It is written as a new entry first, for the padding.
+        let line = self.entries.len() / CACHE_LINE_BYTES;
+        let (start, end) = (self.entries.len(), self.entries.len() + ALIGN + metadata.len());
+        self.entries.resize(end.next_multiple_of(CACHE_LINE_BYTES), 0);
+        self.entries[start + ALIGN..end].copy_from_slice(metadata);
+        let padded = Span::from(&self.entries[start + ALIGN..]);
+        let Some((slot, hash_bits, tag)) = self.slot(vhost, metadata.len(), padded) else {
+            self.entries.resize(start, 0);
+            return None;
+        };
+        let mut probe = Probe { tag, line: self.slots[slot] & LINE_MASK };
+        let former = self.head(probe, padded);
+        if former.is_some() {
+            self.entries.resize(start, 0);
+        } else {
+            (probe.line, self.slots[slot]) = (line as u32, line as u32 | hash_bits);
+            self.footprints.resize(line + 1, Footprint::ANY_MESSAGE);
+            self.used += 1;
+        }
+        let queue = match (queues, former.filter(|head| head.queues(&self.queues).as_slice() == queues)) {
+            ([only], _) => only.0,
+            (_, Some(unchanged)) => unchanged.queue,
+            (_, None) => {
+                self.queues.extend_from_slice(queues);
+                (self.queues.len() - queues.len()) as u32
+            }
+        };
+        let head = Head { tag, epoch: epoch as u32, queue_count: queues.len() as u32, queue };
+        head.write(&mut self.entries[probe.bytes()]);
+        self.set_footprint(probe, Footprint::ANY_MESSAGE);
+        Some(probe)
+    }
+
+    /// For the entry that was just remembered.
+    pub fn set_footprint(&mut self, entry: Probe, footprint: Footprint) {
+        self.footprints[entry.line as usize] = footprint;
+    }
+
+    /// Growing starts afresh: entries come back with their next message.
+    fn make_room(&mut self) {
+        let (slots, is_crowded) = (self.slots.len(), self.used * SLOTS_PER_ENTRY >= self.slots.len());
+        let is_full = self.entries.len() + ALIGN + MAX_METADATA_BYTES > MAX_LINES * CACHE_LINE_BYTES;
+        if is_crowded && slots < MAX_SLOTS {
+            self.restart(8 * slots);
+        } else if is_crowded || is_full || self.queues.len() > MAX_LISTED_QUEUES {
+            self.bypass = if self.hits < self.used { BYPASS_MESSAGES_PER_ENTRY * self.used } else { 0 };
+            self.restart(slots);
+        }
+    }
+}
+
+/// The chunks of `len` bytes of metadata, with their padding.
+#[inline(always)]
+fn chunks(content: Span<'_>, len: usize) -> impl Iterator<Item = u128> {
+    content.slice(0, align(len)).chunks()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::Tables;
+    use crate::topology::{Change, Edge, ExchangeId, Target};
+    use ringway_ipc::shm::frame::Metadata;
+    use ringway_ipc::{ExchangeType, Table};
+
+    const VHOST: VhostId = VhostId(0);
+    const EXCHANGE: ExchangeId = ExchangeId(0);
+
+    fn remember(memo: &mut Memo, key: &[u8], queues: &[u32], changes: &ChangeLog) -> Option<Probe> {
+        let queues = &Vec::from_iter(queues.iter().map(|&id| QueueId(id)));
+        let is_wanted = memo.wants(&Resolution { exchange: EXCHANGE, queues, has_bcc: false, flags: 0 });
+        is_wanted.then(|| memo.remember(VHOST, key, queues, changes.epoch()))?
+    }
+
+    fn find(memo: &mut Memo, vhost: VhostId, key: &[u8], changes: &ChangeLog) -> Option<Vec<u32>> {
+        let mut padded = key.to_vec();
+        padded.resize(align(key.len()), 0);
+        let probe = memo.probe(vhost, key.len(), padded.as_slice().into())?;
+        let (metadata, queues) = memo.find(probe, padded.as_slice().into(), changes)?;
+        assert_eq!(metadata, key);
+        Some(queues.as_slice().iter().map(|queue| queue.0).collect())
+    }
+
+    #[test]
+    fn an_entry_holds_for_one_key_and_one_vhost_until_a_change_concerns_it() {
+        let (mut memo, mut tables) = (Memo::default(), Tables::new(0));
+        let (name, kind) = ("x".into(), ExchangeType::Topic);
+        tables.apply(&Change::AddExchange { id: EXCHANGE, vhost: VHOST, name, kind, internal: false });
+        let bind = |key: &str, queue| {
+            let target = Target::Queue(QueueId(queue));
+            Change::Bind(Edge { source: EXCHANGE, target, key: key.into(), arguments: Table::new() }.into())
+        };
+        let footprint = tables.footprint(EXCHANGE, Metadata { key: b"a.b", ..Metadata::default() });
+        for (round, queues) in (0..).zip([&[7][..], &[1, 2, 3], &[1, 2], &[1, 2], &[0]]) {
+            let entry = remember(&mut memo, b"a.b", queues, tables.changes()).unwrap();
+            memo.set_footprint(entry, footprint);
+            tables.apply(&bind("a.other.words", round));
+            assert_eq!(find(&mut memo, VHOST, b"a.b", tables.changes()).unwrap(), queues);
+            assert_eq!(find(&mut memo, VHOST, b"a.b\0", tables.changes()), None);
+            assert_eq!(find(&mut memo, VhostId(1), b"a.b", tables.changes()), None);
+            tables.apply(&bind("*.b", round));
+            assert_eq!(find(&mut memo, VHOST, b"a.b", tables.changes()), None);
+        }
+        assert_eq!(memo.used, 1);
+    }
+
+    #[test]
+    fn it_grows_to_hold_keys_of_any_length_that_repeat() {
+        let (mut memo, changes) = (Memo::default(), &ChangeLog::default());
+        let key = |number: u32| number.to_ne_bytes().repeat(1 + number as usize % 255);
+        for number in (0..5000).cycle().take(20_000) {
+            if find(&mut memo, VHOST, &key(number), changes).is_none() {
+                remember(&mut memo, &key(number), &[number], changes);
+            }
+        }
+        let found = (0..5000).filter_map(|number| Some((number, find(&mut memo, VHOST, &key(number), changes)?)));
+        // Now and then two keys have one slot and the same bits of hash.
+        assert!(found.inspect(|(number, queues)| assert_eq!(queues, &[*number])).count() > 4990);
+    }
+
+    #[test]
+    fn keys_that_never_repeat_switch_it_off_for_a_while() {
+        let (mut memo, changes) = (Memo::default(), &ChangeLog::default());
+        let learnt =
+            (0..2 * MAX_LINES).take_while(|key| remember(&mut memo, &key.to_ne_bytes(), &[1], changes).is_some());
+        assert!((MAX_LINES..2 * MAX_LINES).contains(&learnt.count()));
+        let passed = (0..).take_while(|_| remember(&mut memo, b"again", &[2], changes).is_none());
+        assert!((MAX_LINES..=BYPASS_MESSAGES_PER_ENTRY * MAX_LINES).contains(&passed.count()));
+        assert_eq!(find(&mut memo, VHOST, b"again", changes), Some(vec![2]));
+    }
+}
