@@ -57,6 +57,8 @@ pub use rkyv;
 #[doc(inline)]
 pub use shm::backoff::WaitStrategy;
 #[doc(inline)]
+pub use shm::memory::{Paging, lock_process_memory};
+#[doc(inline)]
 pub use shm::verdicts::Outcome;
 #[doc(inline)]
 pub use table::{Table, Value};

@@ -2,6 +2,7 @@
 
 use super::helper::Helper;
 use super::peer::{Peer, Role};
+use crate::cli::PagingFlags;
 use crate::daemon::Daemon;
 use crate::settings::{Cores, Settings};
 use anyhow::Result;
@@ -38,12 +39,13 @@ pub struct Address {
     socket: OsString,
     pub vhost: String,
     wait: Wait,
+    paging: PagingFlags,
 }
 
 impl Address {
     pub fn connect(&self) -> Result<Connection> {
         let options = Connection::options().socket(&self.socket).vhost(&self.vhost).name("ringway bench");
-        Ok(options.wait_strategy(self.wait.into()).open()?)
+        Ok(options.wait_strategy(self.wait.into()).paging(self.paging.paging()).open()?)
     }
 }
 
@@ -58,13 +60,13 @@ impl Stage {
     pub fn private(routers: &Routers, echo_size: Option<usize>) -> Result<Stage> {
         let PrivateDaemon { socket, process } = PrivateDaemon::start_with(routers, echo_size)?;
         Ok(Stage {
-            address: Address { socket: socket.into(), vhost: "/".into(), wait: routers.wait },
+            address: Address { socket: socket.into(), vhost: "/".into(), wait: routers.wait, paging: routers.paging },
             _keeper: process,
         })
     }
 
-    pub fn within(socket: PathBuf, wait: Wait) -> Result<Stage> {
-        let root = Address { socket: socket.into(), vhost: "/".into(), wait };
+    pub fn within(socket: PathBuf, wait: Wait, paging: PagingFlags) -> Result<Stage> {
+        let root = Address { socket: socket.into(), vhost: "/".into(), wait, paging };
         let vhost = format!("ringway-bench-{:016x}", fastrand::u64(..));
         let keeper = Peer::start(&root, None, Role::KeepVhost(vhost.clone()))?;
         Ok(Stage { address: Address { vhost, ..root }, _keeper: keeper.process })
@@ -78,6 +80,7 @@ pub struct Routers {
     /// An empty list leaves them unpinned.
     pub cores: Option<Vec<usize>>,
     pub wait: Wait,
+    pub paging: PagingFlags,
 }
 
 impl Routers {
@@ -94,6 +97,7 @@ impl Routers {
                 Some(cores) => Cores::Listed(cores),
             },
             wait: self.wait.into(),
+            paging: self.paging.for_daemon()?,
             ..defaults
         };
         Ok((directory, settings))

@@ -13,6 +13,7 @@ mod json_line;
 mod laggards;
 mod list;
 pub(crate) mod output;
+mod paging;
 mod printer;
 mod publish;
 mod queue_rules;
@@ -20,6 +21,7 @@ mod request;
 mod serve;
 pub(crate) mod values;
 
+pub(crate) use paging::PagingFlags;
 pub(crate) use serve::raise_open_file_limit;
 
 use anyhow::Result;

@@ -1,7 +1,7 @@
 //! `serve`.
 
 use super::output::{print, warn};
-use super::{Target, definitions, values};
+use super::{PagingFlags, Target, definitions, values};
 use crate::daemon::Daemon;
 use crate::settings::{Cores, Limits, Settings};
 use anyhow::{Context, Result};
@@ -41,6 +41,8 @@ pub struct Serve {
     /// How routers wait for work
     #[arg(long, value_name = "HOW", default_value = "adaptive")]
     wait: Wait,
+    #[command(flatten)]
+    paging: PagingFlags,
     /// Let the members of this group connect too [default: only the daemon's user]
     #[arg(long, value_name = "NAME|GID", value_parser = values::group)]
     socket_group: Option<u32>,
@@ -114,7 +116,7 @@ impl Serve {
         raise_open_file_limit();
         #[cfg(target_env = "gnu")]
         super::heap::fix_thresholds();
-        let settings = self.settings(target);
+        let settings = self.settings(target)?;
         let definitions = match &self.definitions {
             Some(path) => Some((path, definitions::read(path, settings.limits.max_request_bytes)?)),
             None => None,
@@ -138,8 +140,8 @@ impl Serve {
         })
     }
 
-    fn settings(&self, target: &Target) -> Settings {
-        Settings {
+    fn settings(&self, target: &Target) -> Result<Settings> {
+        Ok(Settings {
             socket: target.socket(),
             socket_group: self.socket_group,
             data_dir: self.data_dir.clone(),
@@ -150,8 +152,9 @@ impl Serve {
                 Wait::Adaptive => WaitStrategy::Adaptive,
                 Wait::Spin => WaitStrategy::Spin,
             },
+            paging: self.paging.for_daemon()?,
             limits: self.limits.limits(),
-        }
+        })
     }
 }
 

@@ -66,7 +66,7 @@ impl Broker {
             storage,
             expiry: Expiry::default(),
             limits,
-            ring_sizes: RingSizes::new(&limits),
+            ring_sizes: RingSizes::new(&limits, settings.paging),
             clients: BTreeMap::new(),
             consumers: HashMap::default(),
             homes: Vec::new(),

@@ -1,14 +1,14 @@
 //! What each connection holds, and giving it all back when the connection ends.
 
 use super::broker::{Broker, SLICE};
-use super::consumers::Consuming;
+use super::consumers::{Consuming, max_lap_bytes};
 use crate::queue::RouteName;
 use crate::queue::loans::Pool;
-use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, Origin, Outlet, Router};
+use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, MAX_LAP_BYTES, Origin, Outlet, Router};
 use foldhash::HashSet;
 use ringway_ipc::control::{Mode, Reply};
 use ringway_ipc::shm::signals::Fence;
-use ringway_ipc::{Limit, Refusal};
+use ringway_ipc::{Limit, Paging, Refusal};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -48,6 +48,9 @@ impl From<Reply> for Answer {
 }
 
 pub fn out_of_resources(error: std::io::Error) -> Refusal {
+    if error.kind() == std::io::ErrorKind::QuotaExceeded {
+        return Refusal::Resources(format!("the daemon {error}"));
+    }
     Refusal::Resources(format!("the daemon is out of resources: {error}; check its `ulimit -n` and vm.max_map_count"))
 }
 
@@ -86,6 +89,7 @@ impl Broker {
             max_message_bytes: self.limits.max_message_bytes as u64,
             max_request_bytes: self.limits.max_request_bytes as u64,
             membarrier,
+            prefaults: self.ring_sizes.paging != Paging::OnDemand,
         };
         Ok((origin.client, Answer { reply, descriptors }))
     }
@@ -131,6 +135,7 @@ impl Broker {
 
     pub fn open_publisher(&mut self, client: ClientId) -> Result<Answer, Refusal> {
         self.check_ring_count()?;
+        self.check_prefaulted(INGRESS_LAP_BYTES)?;
         let (reader, ingress) = self.ring_sizes.ingress().map_err(out_of_resources)?;
         let (writer, returned) = self.ring_sizes.returns().map_err(out_of_resources)?;
         let (id, Client { origin, fence, .. }) = (self.new_id(), &self.clients[&client]);
@@ -195,6 +200,19 @@ impl Broker {
             self.limits.max_rings,
             "--max-rings",
         )
+    }
+
+    /// Prefaulted rings are fully grown from the start, so a new one of `bytes` must fit the limit at once.
+    pub fn check_prefaulted(&self, bytes: usize) -> Result<(), Limit> {
+        if self.ring_sizes.paging == Paging::OnDemand {
+            return Ok(());
+        }
+        let rings_of = |client: &Client| {
+            let consumers: usize = client.consumers.values().map(|consuming| max_lap_bytes(consuming.mode)).sum();
+            client.publishers.len() * INGRESS_LAP_BYTES + consumers + client.orphans.len() * MAX_LAP_BYTES
+        };
+        let total = bytes + self.clients.values().map(rings_of).sum::<usize>();
+        Limit::check("the size of all prefaulted rings in bytes", total, self.limits.max_ring_bytes, "--max-ring-bytes")
     }
 
     pub fn new_id(&mut self) -> u64 {

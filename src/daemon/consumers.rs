@@ -3,7 +3,7 @@
 use super::broker::Broker;
 use super::clients::{Answer, out_of_resources};
 use crate::queue::Terms;
-use crate::router::{ClientId, HandleId, MIN_LAP_BYTES, Outlet, Router};
+use crate::router::{ClientId, HandleId, MAX_LAP_BYTES, MIN_LAP_BYTES, Outlet, Router};
 use crate::topology::QueueId;
 use ringway_ipc::Refusal;
 use ringway_ipc::control::{Mode, Reply};
@@ -18,14 +18,25 @@ pub struct Consuming {
     pub subscribed: bool,
 }
 
+/// How much of its ring is worth prefaulting. A getter makes a call for each message anyway.
+pub fn max_lap_bytes(mode: Mode) -> usize {
+    if mode == Mode::Getter { 0 } else { MAX_LAP_BYTES }
+}
+
 impl Broker {
     pub fn open_consumer(&mut self, client: ClientId, queue: &str, terms: Terms) -> Result<Answer, Refusal> {
         let (origin, fence) = (self.clients[&client].origin, self.clients[&client].fence);
         let queue = self.topology.queue_for(origin.vhost, queue, client)?;
         self.topology.check_consumable(queue)?;
         self.check_ring_count()?;
-        let (writer, ring) = self.ring_sizes.delivery().map_err(out_of_resources)?;
-        let verdicts = terms.max_verdicts().map(Verdicts::create).transpose().map_err(out_of_resources)?;
+        let max_lap_bytes = max_lap_bytes(terms.mode);
+        self.check_prefaulted(max_lap_bytes)?;
+        let (writer, ring) = self.ring_sizes.delivery(max_lap_bytes).map_err(out_of_resources)?;
+        let verdicts = terms
+            .max_verdicts()
+            .map(|most| Verdicts::create(most, self.ring_sizes.paging))
+            .transpose()
+            .map_err(out_of_resources)?;
         let (verdicts, verdicts_descriptor) = verdicts.unzip();
         let (id, router) = (self.new_id(), self.home(queue));
         let pool = self.fleet.pool(router).map_err(out_of_resources)?;
@@ -39,7 +50,12 @@ impl Broker {
         }
         self.note_use(queue);
         self.client(client).consumers.insert(id, Consuming { queue, mode: terms.mode, subscribed });
-        let reply = Reply::Consumer { id, router: router as u32, lap_bytes: MIN_LAP_BYTES as u64 };
+        let reply = Reply::Consumer {
+            id,
+            router: router as u32,
+            lap_bytes: MIN_LAP_BYTES as u64,
+            max_lap_bytes: max_lap_bytes as u64,
+        };
         Ok(Answer { reply, descriptors: ring.into_iter().chain([pool]).chain(verdicts_descriptor).collect() })
     }
 

@@ -5,7 +5,7 @@ use super::shared_router::SharedRouter;
 use super::{Daemon, StartError};
 use crate::settings::Settings;
 use ringway_ipc::shm::os::spawn_without_signals;
-use ringway_ipc::{ConnectOptions, Connection, HostedRouter};
+use ringway_ipc::{ConnectOptions, Connection, HostedRouter, Paging};
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -34,6 +34,7 @@ use tokio::sync::oneshot;
 #[derive(Debug)]
 pub struct Embedded {
     socket: PathBuf,
+    paging: Paging,
     router: Arc<SharedRouter>,
     /// `None` once it has been stopped.
     control: Option<Control>,
@@ -51,7 +52,7 @@ struct Control {
 impl Embedded {
     /// Takes the socket and the data directory, and returns once clients can connect.
     pub fn start(settings: Settings) -> Result<Embedded, StartError> {
-        let socket = settings.socket.clone();
+        let (socket, paging) = (settings.socket.clone(), settings.paging);
         let (report_start, started) = mpsc::channel();
         let ((running, shutdown), (report_outcome, outcome)) = (oneshot::channel(), oneshot::channel());
         // The daemon's other threads inherit this one's signal mask.
@@ -64,12 +65,12 @@ impl Embedded {
             Err(error) => drop(report_start.send(Err(error))),
         })?;
         let router = started.recv().map_err(|_| panicked())??;
-        Ok(Embedded { socket, router, control: Some(Control { thread, running, outcome }) })
+        Ok(Embedded { socket, paging, router, control: Some(Control { thread, running, outcome }) })
     }
 
-    /// Options for an ordinary connection to this daemon.
+    /// Options for an ordinary connection to this daemon, with its paging.
     pub fn options(&self) -> ConnectOptions {
-        Connection::options().socket(&self.socket)
+        Connection::options().socket(&self.socket).paging(self.paging)
     }
 
     /// Options for a connection whose publishers and consumers [`turn`](Embedded::turn) while they wait,

@@ -92,7 +92,8 @@ impl Fleet {
         let (budget, clock) = (Budget::new(&settings.limits, stores[0].status().clone()), host.clock());
         let services = stores.into_iter().map(|store| Services::new(clock.clone(), store)).collect();
         let mut fleet = Fleet { members: Vec::new(), host, spin: Duration::ZERO, fence: Fence::available(), budget };
-        let routers = Router::fleet(&mailboxes, services, &settings.limits, &fleet.budget, fleet.fence, faults)?;
+        let routers = Router::fleet(&mailboxes, services, settings, &fleet.budget, fleet.fence, faults)
+            .map_err(StartError::Memory)?;
         for ((((router, pool), mailbox), porch), seat) in routers.into_iter().zip(mailboxes).zip(porches).zip(seats) {
             let core = seat.as_ref().map(|seat| seat.core);
             let ending = fleet.host.run_router(fleet.len(), router, porch.clone(), core)?;

@@ -52,6 +52,8 @@ pub enum StartError {
     Store(#[from] StoreError),
     #[error("cannot restore the topology in {directory:?}: {cause}")]
     Topology { directory: PathBuf, cause: Refusal },
+    #[error("cannot set up the routers' shared memory: {0}")]
+    Memory(io::Error),
     #[error("cannot start the daemon's threads: {0}")]
     Threads(#[from] io::Error),
 }

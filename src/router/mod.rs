@@ -29,7 +29,7 @@ mod switch;
 pub use doorbell::{Doorbell, Porch};
 pub use inlet::{Inlet, Origin};
 pub use jobs::Holding;
-pub use laps::MIN_LAP_BYTES;
+pub use laps::{MAX_LAP_BYTES, MIN_LAP_BYTES};
 pub use mailbox::Mailbox;
 pub use outlet::Outlet;
 pub use queues::Slot;
@@ -37,7 +37,7 @@ pub use rings::{INGRESS_LAP_BYTES, RingSizes};
 
 use crate::queue::{Budget, Services};
 use crate::routing::Tables;
-use crate::settings::Limits;
+use crate::settings::Settings;
 use link::LinkIn;
 use ringway_ipc::shm::ring::Corrupt;
 use ringway_ipc::shm::signals::{Fence, notice};
@@ -90,12 +90,12 @@ impl Router {
     pub fn fleet(
         mailboxes: &[Arc<Mailbox>],
         services: Vec<Services>,
-        limits: &Limits,
+        Settings { limits, paging, .. }: &Settings,
         budget: &Arc<Budget>,
         fence: Fence,
         faults: &UnboundedSender<Fault>,
     ) -> std::io::Result<Vec<(Router, OwnedFd)>> {
-        let sizes = RingSizes::new(limits);
+        let sizes = RingSizes::new(limits, *paging);
         let mut incoming = Vec::from_iter(mailboxes.iter().map(|_| Vec::new()));
         let mut outgoing = Vec::from_iter(mailboxes.iter().map(|_| Vec::from_iter(mailboxes.iter().map(|_| None))));
         for (to, mailbox) in mailboxes.iter().enumerate() {
@@ -109,6 +109,7 @@ impl Router {
         let routers = routers.map(|(((mailbox, links), outgoing), services)| {
             let laps = laps::Laps::new(limits.max_ring_bytes / mailboxes.len());
             let (pool, descriptor) = pool::Pool::new()?;
+            pool.region().hold(usize::MAX, *paging)?;
             let queues = queues::Queues::new(
                 outgoing,
                 outlet::Context { laps, pool, budget: budget.clone(), congested: false, faults: Vec::new() },

@@ -3,7 +3,7 @@
 use super::laps::MIN_LAP_BYTES;
 use crate::settings::Limits;
 use ringway_ipc::shm::frame::{MAX_INLINE_BYTES, MAX_METADATA_BYTES};
-use ringway_ipc::shm::memory::{Access, Region, SignalsPage};
+use ringway_ipc::shm::memory::{Access, Paging, Region, SignalsPage};
 use ringway_ipc::shm::ring::{Reader, Writer};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -19,45 +19,68 @@ const SLACK_BYTES: usize = 16 << 10;
 pub struct RingSizes {
     capacity: usize,
     link_capacity: usize,
+    pub paging: Paging,
 }
 
 impl RingSizes {
-    pub fn new(limits: &Limits) -> RingSizes {
+    pub fn new(limits: &Limits, paging: Paging) -> RingSizes {
         // Metadata with hidden keys has the properties twice.
         let largest_frame = MAX_INLINE_BYTES + 2 * MAX_METADATA_BYTES + SLACK_BYTES;
         // A large frame may start anywhere before its own size.
         let capacity_for = |frame: usize| (2 * frame).next_multiple_of(4096);
         let all_targets = limits.max_queues * size_of::<u32>();
-        RingSizes { capacity: capacity_for(largest_frame), link_capacity: capacity_for(largest_frame + all_targets) }
+        RingSizes {
+            capacity: capacity_for(largest_frame),
+            link_capacity: capacity_for(largest_frame + all_targets),
+            paging,
+        }
     }
 
     /// A ring that a client writes, and the descriptors to give it.
     pub fn ingress(&self) -> io::Result<(Reader, [OwnedFd; 2])> {
-        let (frames, frames_fd) = Region::create("ringway-ingress", self.capacity, Access::ReadWrite)?;
-        let (signals, signals_fd) = SignalsPage::create()?;
-        Ok((Reader::new(frames, signals), [frames_fd, signals_fd]))
+        let (frames, signals, descriptors) =
+            self.create("ringway-ingress", self.capacity, Access::ReadWrite, INGRESS_LAP_BYTES)?;
+        Ok((Reader::new(frames, signals), descriptors))
     }
 
     /// A ring that a consumer reads, and the descriptors to give it.
-    pub fn delivery(&self) -> io::Result<(Writer, [OwnedFd; 2])> {
-        outgoing("ringway-delivery", self.capacity, MIN_LAP_BYTES, MIN_LAP_BYTES)
+    pub fn delivery(&self, max_lap_bytes: usize) -> io::Result<(Writer, [OwnedFd; 2])> {
+        let (frames, signals, descriptors) =
+            self.create("ringway-delivery", self.capacity, Access::ReadOnly, max_lap_bytes)?;
+        frames.prefault(MIN_LAP_BYTES);
+        Ok((Writer::new(frames, signals, MIN_LAP_BYTES), descriptors))
     }
 
     /// A ring for a publisher's returns, and the descriptors to give it. Most are never touched.
     pub fn returns(&self) -> io::Result<(Writer, [OwnedFd; 2])> {
-        outgoing("ringway-returns", self.capacity, MIN_LAP_BYTES, 0)
+        let (frames, signals, descriptors) = self.create("ringway-returns", self.capacity, Access::ReadOnly, 0)?;
+        Ok((Writer::new(frames, signals, MIN_LAP_BYTES), descriptors))
     }
 
     /// Both ends of a ring between two routers.
     pub(super) fn link(&self) -> io::Result<(Writer, Reader)> {
-        let (writer, [frames, signals]) = outgoing("ringway-link", self.link_capacity, LINK_LAP_BYTES, 0)?;
-        Ok((writer, Reader::new(Region::open_read_only(frames)?, SignalsPage::open(signals)?)))
+        let (frames, signals, [frames_fd, signals_fd]) =
+            self.create("ringway-link", self.link_capacity, Access::ReadOnly, LINK_LAP_BYTES)?;
+        let (far_frames, far_signals) = (Region::open_read_only(frames_fd)?, SignalsPage::open(signals_fd)?);
+        self.hold(&far_frames, &far_signals, LINK_LAP_BYTES)?;
+        Ok((Writer::new(frames, signals, LINK_LAP_BYTES), Reader::new(far_frames, far_signals)))
     }
-}
 
-fn outgoing(name: &str, capacity: usize, lap: usize, prefault: usize) -> io::Result<(Writer, [OwnedFd; 2])> {
-    let (frames, frames_fd) = Region::create(name, capacity, Access::ReadOnly)?;
-    let (signals, signals_fd) = SignalsPage::create()?;
-    frames.prefault(prefault);
-    Ok((Writer::new(frames, signals, lap), [frames_fd, signals_fd]))
+    fn create(
+        &self,
+        name: &str,
+        capacity: usize,
+        peer: Access,
+        held_bytes: usize,
+    ) -> io::Result<(Region, SignalsPage, [OwnedFd; 2])> {
+        let ((frames, frames_fd), (signals, signals_fd)) =
+            (Region::create(name, capacity, peer)?, SignalsPage::create()?);
+        self.hold(&frames, &signals, held_bytes)?;
+        Ok((frames, signals, [frames_fd, signals_fd]))
+    }
+
+    fn hold(&self, frames: &Region, signals: &SignalsPage, bytes: usize) -> io::Result<()> {
+        frames.hold(bytes, self.paging)?;
+        signals.hold(self.paging)
+    }
 }

@@ -21,6 +21,9 @@ pub struct Settings {
     pub cores: Cores,
     /// How they wait for work.
     pub wait: ringway_ipc::WaitStrategy,
+    /// When rings and the routers' pools get their pages. To lock the rest of the process as
+    /// `serve --mlock` does, call [`ringway_ipc::lock_process_memory`] first.
+    pub paging: ringway_ipc::Paging,
     /// What the daemon refuses to go beyond.
     pub limits: Limits,
 }
@@ -38,6 +41,7 @@ impl Default for Settings {
             routers: 1,
             cores: Cores::Automatic,
             wait: Default::default(),
+            paging: Default::default(),
             limits: Limits::default(),
         }
     }

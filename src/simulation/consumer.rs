@@ -37,7 +37,7 @@ impl Consumer {
         let frames = Region::open_read_only(descriptors.next().unwrap()).unwrap();
         let reader = Reader::new(frames, SignalsPage::open(descriptors.next().unwrap()).unwrap());
         let pool = descriptors.next().map(|pool| Region::open_read_only(pool).unwrap());
-        let verdicts = descriptors.next().map(|verdicts| Verdicts::open(verdicts).unwrap());
+        let verdicts = descriptors.next().map(|verdicts| Verdicts::open(verdicts, Default::default()).unwrap());
         let (pooled, routes) = Default::default();
         Consumer { released: reader.position(), reader, pool, pooled, routes, verdicts, doorbell, budget }
     }

@@ -38,6 +38,7 @@ mod junk;
 mod loans;
 mod memory;
 mod newest;
+mod paging;
 mod placement;
 mod promises;
 mod publishing;

@@ -196,7 +196,12 @@ fn a_call_outlives_two_daemons_in_a_row() {
                 }
                 client.read_exact(&mut [0; 16]).unwrap();
                 client.write_all(&Hello::ours().0).unwrap();
-                let opened = Reply::Opened { max_message_bytes: 1, max_request_bytes: 4096, membarrier: false };
+                let opened = Reply::Opened {
+                    max_message_bytes: 1,
+                    max_request_bytes: 4096,
+                    membarrier: false,
+                    prefaults: false,
+                };
                 read_message(&mut client);
                 write_message(&mut client, &control::encode(&opened).unwrap());
                 read_message(&mut client);

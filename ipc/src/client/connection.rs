@@ -11,6 +11,7 @@ use crate::reports::{
     ClientStatus, DeclaredQueue, ExchangeStatus, Explanation, ImportReport, QueueStatus, RouterStatus,
 };
 use crate::shm::backoff::WaitStrategy;
+use crate::shm::memory::Paging;
 use crate::table::Table;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,6 +31,7 @@ pub struct ConnectOptions {
     pub(super) timeout: Duration,
     pub(super) reconnect: Option<Duration>,
     pub(super) router: Option<u32>,
+    pub(super) paging: Paging,
     pub(super) hosted: Option<Arc<dyn HostedRouter>>,
 }
 
@@ -44,6 +46,7 @@ impl Default for ConnectOptions {
             timeout: DEFAULT_TIMEOUT,
             reconnect: None,
             router: None,
+            paging: Paging::default(),
             hosted: None,
         }
     }
@@ -68,6 +71,11 @@ impl ConnectOptions {
     /// How this connection's publishers and consumers wait.
     pub fn wait_strategy(self, wait: WaitStrategy) -> Self {
         ConnectOptions { wait, ..self }
+    }
+
+    /// When this connection's publishers and consumers get their pages. If the daemon prefaults, so do they.
+    pub fn paging(self, paging: Paging) -> Self {
+        ConnectOptions { paging, ..self }
     }
 
     /// How long a call waits for the daemon's answer before it fails with

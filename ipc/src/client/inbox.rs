@@ -28,6 +28,7 @@ fn map(
     session: &Session,
     descriptors: &mut impl Iterator<Item = OwnedFd>,
     access: Access,
+    prefault_bytes: usize,
 ) -> Result<(Region, SignalsPage)> {
     let (Some(frames), Some(signals)) = (descriptors.next(), descriptors.next()) else {
         return Err(Error::Protocol("a ring's descriptors are missing".into()));
@@ -39,6 +40,9 @@ fn map(
         return Err(Error::Protocol("a ring is too small".into()));
     }
     let signals = SignalsPage::open(signals)?;
+    frames.prefault(prefault_bytes);
+    frames.hold(prefault_bytes, session.paging)?;
+    signals.hold(session.paging)?;
     session.watch.add(&signals)?;
     Ok((frames, signals))
 }
@@ -48,9 +52,10 @@ pub fn open_writer(
     session: &Session,
     descriptors: &mut impl Iterator<Item = OwnedFd>,
     lap_bytes: usize,
+    max_lap_bytes: usize,
 ) -> Result<Writer> {
-    let (frames, signals) = map(session, descriptors, Access::ReadWrite)?;
-    frames.prefault(lap_bytes);
+    let (frames, signals) =
+        map(session, descriptors, Access::ReadWrite, session.prefault_bytes(lap_bytes, max_lap_bytes))?;
     Ok(Writer::new(frames, signals, lap_bytes))
 }
 
@@ -97,15 +102,14 @@ impl Inbox {
         descriptors: &mut impl Iterator<Item = OwnedFd>,
         prefault_bytes: usize,
     ) -> Result<Inbox> {
-        let (frames, signals) = map(&session, descriptors, Access::ReadOnly)?;
-        frames.prefault(prefault_bytes);
+        let (frames, signals) = map(&session, descriptors, Access::ReadOnly, prefault_bytes)?;
         Ok(Inbox {
             reader: Reader::new(frames, signals),
             routes: RouteNames::default(),
             loan: None,
             severed: false,
             pool: descriptors.next().map(|descriptor| session.pool(router, descriptor)).transpose()?,
-            verdicts: descriptors.next().map(Verdicts::open).transpose()?,
+            verdicts: descriptors.next().map(|descriptor| Verdicts::open(descriptor, session.paging)).transpose()?,
             tags: OpenTags::new(),
             missed: Missed::default(),
             pooled: PooledRun::default(),

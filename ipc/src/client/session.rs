@@ -10,7 +10,7 @@ use crate::error::{Error, Limit, Result};
 use crate::shm::backoff::WaitStrategy;
 use crate::shm::fork::Socket;
 use crate::shm::frame::{MAX_INLINE_BYTES, MAX_ROUTE_ID};
-use crate::shm::memory::Region;
+use crate::shm::memory::{Paging, Region};
 use crate::shm::signals::Fence;
 use foldhash::HashMap;
 use rkyv::util::AlignedVec;
@@ -48,6 +48,7 @@ pub struct Session {
     pub max_message_bytes: usize,
     pub fence: Fence,
     pub wait: WaitStrategy,
+    pub paging: Paging,
     pub hosted: Option<Arc<dyn HostedRouter>>,
 }
 
@@ -78,6 +79,7 @@ impl Session {
             max_message_bytes: 0,
             fence: Fence::available(),
             wait: options.wait,
+            paging: options.paging,
             hosted: options.hosted.clone(),
         };
         Limit::check_name(&options.vhost)?;
@@ -85,13 +87,16 @@ impl Session {
         let membarrier = session.fence == Fence::Asymmetric;
         let open = Request::Open { vhost: options.vhost.clone(), name: options.name.clone(), membarrier };
         let (reply, doorbells) = session.call_for_descriptors(&open)?;
-        let Reply::Opened { max_message_bytes, max_request_bytes, membarrier } = reply else {
+        let Reply::Opened { max_message_bytes, max_request_bytes, membarrier, prefaults } = reply else {
             return Err(unexpected(&reply));
         };
         session.doorbells = doorbells;
         session.max_message_bytes = max_message_bytes as usize;
         session.max_request_bytes = max_request_bytes as usize;
         session.fence = Fence::asymmetric_if(membarrier);
+        if prefaults {
+            session.paging = session.paging.max(Paging::Prefault);
+        }
         if let Some(router) = options.router {
             session.call(&Request::PlacePublishers(router))?;
         }
@@ -218,8 +223,17 @@ impl Session {
     pub fn pool(&self, router: u32, descriptor: OwnedFd) -> io::Result<Arc<Region>> {
         match lock(&self.pools).entry(router) {
             Entry::Occupied(pool) => Ok(pool.get().clone()),
-            Entry::Vacant(place) => Ok(place.insert(Arc::new(Region::open_read_only(descriptor)?)).clone()),
+            Entry::Vacant(place) => {
+                let pool = Region::open_read_only(descriptor)?;
+                pool.hold(usize::MAX, self.paging)?;
+                Ok(place.insert(Arc::new(pool)).clone())
+            }
         }
+    }
+
+    /// How much to prefault of a ring whose lap can grow.
+    pub fn prefault_bytes(&self, first_lap_bytes: usize, max_lap_bytes: usize) -> usize {
+        if self.paging == Paging::OnDemand { first_lap_bytes } else { max_lap_bytes }
     }
 
     /// Wakes a router.

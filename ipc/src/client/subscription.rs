@@ -69,8 +69,12 @@ impl Subscription {
         }
         let request = Request::OpenConsumer { queue: self.queue.clone(), options: self.options, mode: self.mode };
         let (reply, descriptors) = session.call_for_descriptors(&request)?;
-        let Reply::Consumer { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
-        let prefault_bytes = if self.mode == Mode::Getter { 0 } else { lap_bytes as usize };
+        let Reply::Consumer { id, router, lap_bytes, max_lap_bytes } = reply else { return Err(unexpected(&reply)) };
+        let prefault_bytes = if self.mode == Mode::Getter {
+            0
+        } else {
+            session.prefault_bytes(lap_bytes as usize, max_lap_bytes as usize)
+        };
         let inbox = Inbox::open(session.clone(), router, &mut descriptors.into_iter(), prefault_bytes)
             .inspect_err(|_| session.abandon(&reply))?;
         Ok((inbox, id))

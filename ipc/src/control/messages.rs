@@ -116,6 +116,8 @@ pub enum Reply {
         max_message_bytes: u64,
         max_request_bytes: u64,
         membarrier: bool,
+        /// The daemon prefaults its side of each ring, so the client's side costs only page tables.
+        prefaults: bool,
     },
     Count(u64),
     Text(String),
@@ -151,6 +153,7 @@ pub enum Reply {
         id: u64,
         router: u32,
         lap_bytes: u64,
+        max_lap_bytes: u64,
     },
 }
 

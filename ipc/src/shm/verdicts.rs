@@ -4,7 +4,7 @@
 //! message that the consumer may hold. Each verdict settles at least one, and the router reads it
 //! before it delivers another in its place, so the ring is never full.
 
-use super::memory::Words;
+use super::memory::{Paging, Words};
 use super::ring::Corrupt;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -50,18 +50,19 @@ pub struct Verdicts {
 
 impl Verdicts {
     /// The router's end, for a consumer that holds `prefetch` messages at most, and the descriptor for the other.
-    pub fn create(prefetch: u32) -> io::Result<(Verdicts, OwnedFd)> {
+    pub fn create(prefetch: u32, paging: Paging) -> io::Result<(Verdicts, OwnedFd)> {
         let (words, descriptor) =
             Words::create("ringway-verdicts", FIRST_SLOT + prefetch.next_power_of_two() as usize)?;
-        Ok((Verdicts::new(words)?, descriptor))
+        Ok((Verdicts::new(words, paging)?, descriptor))
     }
 
     /// The consumer's end.
-    pub fn open(descriptor: OwnedFd) -> io::Result<Verdicts> {
-        Verdicts::new(Words::open(descriptor)?)
+    pub fn open(descriptor: OwnedFd, paging: Paging) -> io::Result<Verdicts> {
+        Verdicts::new(Words::open(descriptor)?, paging)
     }
 
-    fn new(words: Words) -> io::Result<Verdicts> {
+    fn new(words: Words, paging: Paging) -> io::Result<Verdicts> {
+        words.hold(paging)?;
         let slots = words.count().saturating_sub(FIRST_SLOT) as u64;
         if !slots.is_power_of_two() {
             return Err(io::Error::other("the ring of verdicts has an impossible size"));
@@ -114,8 +115,8 @@ mod tests {
 
     #[test]
     fn verdicts_come_out_as_they_went_in_and_an_overrun_is_junk() {
-        let (mut router, descriptor) = Verdicts::create(3).unwrap();
-        let mut consumer = Verdicts::open(descriptor).unwrap();
+        let (mut router, descriptor) = Verdicts::create(3, Paging::OnDemand).unwrap();
+        let mut consumer = Verdicts::open(descriptor, Paging::OnDemand).unwrap();
         let verdict = |tag: u64| Verdict {
             tag,
             and_earlier: tag.is_multiple_of(2),

@@ -4,7 +4,7 @@ use crate::bench::cores::{Cast, Layout};
 use crate::bench::payload;
 use crate::bench::report::Format;
 use crate::bench::stage::{Routers, Stage, Wait};
-use crate::cli::{Target, values};
+use crate::cli::{PagingFlags, Target, values};
 use crate::settings::{Cores, Limits, MAX_ROUTERS};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -56,6 +56,9 @@ pub struct Common {
     /// How routers and clients wait
     #[arg(long, value_name = "HOW", default_value = "adaptive", help_heading = "Daemon and cores")]
     pub wait: Wait,
+    #[command(flatten)]
+    #[serde(flatten)]
+    paging: PagingFlags,
     /// Measure the daemon that is running at --socket, in a temporary virtual host
     #[arg(long, conflicts_with = "routers", help_heading = "Daemon and cores")]
     pub existing: bool,
@@ -92,10 +95,15 @@ impl Common {
 
     pub fn stage(&self, layout: &Layout, target: &Target, echo_size: Option<usize>) -> Result<Stage> {
         if self.existing {
-            return Stage::within(target.socket(), self.wait);
+            return Stage::within(target.socket(), self.wait, self.paging);
         }
         Stage::private(
-            &Routers { count: Some(self.routers), cores: Some(layout.routers.clone()), wait: self.wait },
+            &Routers {
+                count: Some(self.routers),
+                cores: Some(layout.routers.clone()),
+                wait: self.wait,
+                paging: self.paging,
+            },
             echo_size,
         )
     }

@@ -92,7 +92,7 @@ impl Rings {
         let (reply, descriptors) = session.call_for_descriptors(&Request::OpenPublisher)?;
         let Reply::Publisher { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
         let mut descriptors = descriptors.into_iter();
-        let (writer, returns) = inbox::open_writer(session, &mut descriptors, FIRST_LAP_BYTES)
+        let (writer, returns) = inbox::open_writer(session, &mut descriptors, FIRST_LAP_BYTES, lap_bytes as usize)
             .and_then(|writer| Ok((writer, Inbox::open(session.clone(), router, &mut descriptors, 0)?)))
             .inspect_err(|_| session.abandon(&reply))?;
         Ok(Rings { writer, returns, id, router, max_lap_bytes: lap_bytes as usize })

@@ -1,6 +1,6 @@
 //! Regions that both sides write, and that are therefore seen only as atomics.
 
-use super::{Access, Region};
+use super::{Access, Paging, Region};
 use crate::shm::signals::Signals;
 use std::io;
 use std::ops::Deref;
@@ -43,6 +43,11 @@ impl SignalsPage {
     /// A handle for another thread.
     pub fn downgrade(&self) -> WeakSignalsPage {
         WeakSignalsPage(Arc::downgrade(&self.region))
+    }
+
+    /// See [`Region::hold`].
+    pub fn hold(&self, paging: Paging) -> io::Result<()> {
+        self.region.hold(usize::MAX, paging)
     }
 
     /// Creates zeroed signals, and the descriptor for the peer.
@@ -88,6 +93,11 @@ impl Words {
     pub fn open(fd: OwnedFd) -> io::Result<Words> {
         // SAFETY: This type never calls `bytes_mut`.
         unsafe { Region::open(fd, Access::ReadWrite) }.map(Words)
+    }
+
+    /// See [`Region::hold`].
+    pub fn hold(&self, paging: Paging) -> io::Result<()> {
+        self.0.hold(usize::MAX, paging)
     }
 
     /// The number of words.

@@ -7,9 +7,11 @@
 #![allow(unsafe_code)]
 
 mod atomics;
+mod paging;
 mod span;
 
 pub use atomics::{SignalsPage, WeakSignalsPage, Words};
+pub use paging::{Paging, lock_process_memory};
 pub use span::Span;
 
 use super::fork;
@@ -137,15 +139,21 @@ impl Region {
 
     /// Likewise from `offset` on.
     pub fn prefault_at(&self, offset: usize, len: usize) {
-        let advice = if self.writable_len > 0 { Advice::PopulateWrite } else { Advice::PopulateRead };
         if len > 0 {
-            let _ = self.map.advise_range(advice, offset, len.min(self.size().saturating_sub(offset)));
+            let _ = self.populate(offset, len.min(self.size().saturating_sub(offset)));
         }
+    }
+
+    fn populate(&self, offset: usize, len: usize) -> io::Result<()> {
+        let advice = if self.writable_len > 0 { Advice::PopulateWrite } else { Advice::PopulateRead };
+        self.map.advise_range(advice, offset, len)
     }
 
     /// Frees whole pages of a region that its peer can write too. They then read as zeroes, in every process.
     pub fn discard(&self, bytes: Range<usize>) -> io::Result<()> {
         assert!(bytes.start <= bytes.end && bytes.end <= self.writable_len);
+        // A process that locks all its memory has locked this too, and locked pages cannot be freed.
+        self.map.unlock()?;
         // SAFETY: In bounds. To this process it is like a write by the peer, and `bytes_mut` lends nothing meanwhile.
         unsafe { self.map.unchecked_advise_range(UncheckedAdvice::Remove, bytes.start, bytes.len()) }
     }
