@@ -115,9 +115,12 @@ impl<K: Hash + Eq, V> SplitMap<K, V> {
         self.parts[part].find(hash, key).1
     }
 
-    /// Starts to fetch the slot where the search for `key` starts.
+    /// Starts to fetch the slot where the search for `key` starts, unless the map is small enough to stay in the cache.
     #[inline(always)]
     pub fn prefetch(&self, key: &K) {
+        if self.parts.len() != PARTS {
+            return;
+        }
         let (part, hash) = self.place(key);
         let part = &self.parts[part];
         prefetch_value(&part.slots[part.wrapped(hash as usize)]);

@@ -21,6 +21,10 @@ pub struct Resolution<'a> {
     pub has_bcc: bool,
     /// The frame flags that its properties call for: `PERSISTENT` and `EXPIRES`.
     pub flags: u8,
+    /// Whether that exchange has no alternate, retainer or binding to another.
+    pub is_one_hop: bool,
+    /// Whether any header, even one that is no `CC` or `BCC`, could have changed its queues.
+    pub may_read_headers: bool,
 }
 
 /// A message whose look-up is part of a batch: see [`Tables::start_batch`].
@@ -160,19 +164,6 @@ impl Tables {
         &self.changes
     }
 
-    /// That of a message which was just resolved, and was published to `exchange`.
-    pub fn footprint(&self, exchange: ExchangeId, metadata: Metadata<'_>) -> Footprint {
-        let is_the_only_hop = self.directory.exchange(exchange).is_the_only_hop();
-        let exchanges = if is_the_only_hop { Footprint::of_exchange(exchange) } else { Footprint::EVERY_EXCHANGE };
-        Message::queued(metadata).keys().map(Footprint::of_words).fold(exchanges, |all, words| all | words)
-    }
-
-    /// Whether any header, even one that is no `CC` or `BCC`, can change where a message to `exchange` goes.
-    pub fn may_read_headers(&self, exchange: ExchangeId) -> bool {
-        let exchange = self.directory.exchange(exchange);
-        !exchange.is_the_only_hop() || matches!(exchange.matcher, Matcher::Headers(_))
-    }
-
     /// Checks a message's properties. If it goes where it would without them, returns the flags that they call for.
     #[inline]
     pub fn flags_alone(properties: &[u8], may_read_headers: bool) -> Option<u8> {
@@ -187,21 +178,24 @@ impl Tables {
         let message = Message::check(metadata)?;
         let Tables { directory, indexes, reached, .. } = self;
         let exchange = directory.exchange(id);
-        let queues = if exchange.is_the_only_hop() && !message.has_copies {
+        let is_one_hop = exchange.is_the_only_hop();
+        let queues = if is_one_hop && !message.has_copies {
             directory.matcher(exchange).targets(indexes, message.key, message.headers).queues
         } else {
             directory.walk(id, &message, indexes, reached, |_| {})
         };
-        Ok(Resolution { exchange: id, queues, has_bcc: message.has_bcc, flags: message.flags })
+        let may_read_headers = !is_one_hop || matches!(exchange.matcher, Matcher::Headers(_));
+        Ok(Resolution {
+            exchange: id,
+            queues,
+            has_bcc: message.has_bcc,
+            flags: message.flags,
+            is_one_hop,
+            may_read_headers,
+        })
     }
 
-    /// Whether the latest topic keys were such as are resolved several times quicker in batches.
-    #[inline(always)]
-    pub fn favours_batches(&self) -> bool {
-        self.indexes.topic.went_far()
-    }
-
-    /// Starts a batch: [`Tables::add_to_batch`] for each message, [`Tables::finish_batch`], and [`Tables::redeem`] for
+    /// Starts a batch, which is the quickest way through a topic exchange: [`Tables::add_to_batch`] for each message, [`Tables::finish_batch`], and [`Tables::redeem`] for
     /// each ticket. Any other change or look-up voids the tickets.
     #[inline(always)]
     pub fn start_batch(&mut self) {
@@ -228,7 +222,14 @@ impl Tables {
     /// Where a message of the finished batch goes.
     #[inline(always)]
     pub fn redeem(&mut self, Ticket { exchange, flags, number }: Ticket) -> Resolution<'_> {
-        Resolution { exchange, queues: self.indexes.topic.found(number).queues, has_bcc: false, flags }
+        Resolution {
+            exchange,
+            queues: self.indexes.topic.found(number).queues,
+            has_bcc: false,
+            flags,
+            is_one_hop: true,
+            may_read_headers: false,
+        }
     }
 
     /// Like [`Tables::resolve`], but records the way.
@@ -311,7 +312,11 @@ impl Directory {
             Change::Bind(edge) | Change::Unbind(edge) => {
                 let reads_key = matches!(self.exchange(edge.source).matcher, Matcher::Direct(_) | Matcher::Topic(_));
                 let key = if reads_key { edge.key.as_bytes() } else { &[] };
-                Footprint::of_exchange(edge.source) | Footprint::of_words(key)
+                let queue = match (change, edge.target) {
+                    (Change::Unbind(_), Target::Queue(queue)) => Footprint::of_queue(queue),
+                    _ => Footprint::default(),
+                };
+                Footprint::of_exchange(edge.source) | Footprint::of_words(key) | queue
             }
             Change::AddQueue { name, .. } | Change::RemoveQueue { name, .. } => Footprint::of_words(name.as_bytes()),
             _ => Footprint::default(),

@@ -218,10 +218,10 @@ impl Memo {
         self.bypass == 0 && !resolution.has_bcc && resolution.flags == 0 && !resolution.queues.is_empty()
     }
 
-    /// Notes the queues of `metadata` as of `epoch`. Any change voids the entry, until it is given its footprint.
-    pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], queues: &[QueueId], epoch: u64) -> Option<Probe> {
+    /// Notes the queues of `metadata` as of `epoch`.
+    pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], queues: &[QueueId], epoch: u64, footprint: Footprint) {
         if metadata.len() > MAX_METADATA_BYTES {
-            return None;
+            return;
         }
         self.make_room();
         // It is written as a new entry first, for the padding.
@@ -231,8 +231,7 @@ impl Memo {
         self.entries[start + ALIGN..end].copy_from_slice(metadata);
         let padded = Span::from(&self.entries[start + ALIGN..]);
         let Some((slot, hash_bits, tag)) = self.slot(vhost, metadata.len(), padded) else {
-            self.entries.resize(start, 0);
-            return None;
+            return self.entries.resize(start, 0);
         };
         let mut probe = Probe { tag, line: self.slots[slot] & LINE_MASK };
         let former = self.head(probe, padded);
@@ -240,7 +239,7 @@ impl Memo {
             self.entries.resize(start, 0);
         } else {
             (probe.line, self.slots[slot]) = (line as u32, line as u32 | hash_bits);
-            self.footprints.resize(line + 1, Footprint::ANY_MESSAGE);
+            self.footprints.resize(line + 1, footprint);
             self.used += 1;
         }
         let queue = match (queues, former.filter(|head| head.queues(&self.queues).as_slice() == queues)) {
@@ -253,13 +252,7 @@ impl Memo {
         };
         let head = Head { tag, epoch: epoch as u32, queue_count: queues.len() as u32, queue };
         head.write(&mut self.entries[probe.bytes()]);
-        self.set_footprint(probe, Footprint::ANY_MESSAGE);
-        Some(probe)
-    }
-
-    /// For the entry that was just remembered.
-    pub fn set_footprint(&mut self, entry: Probe, footprint: Footprint) {
-        self.footprints[entry.line as usize] = footprint;
+        self.footprints[probe.line as usize] = footprint;
     }
 
     /// Growing starts afresh: entries come back with their next message.
@@ -292,10 +285,19 @@ mod tests {
     const VHOST: VhostId = VhostId(0);
     const EXCHANGE: ExchangeId = ExchangeId(0);
 
-    fn remember(memo: &mut Memo, key: &[u8], queues: &[u32], changes: &ChangeLog) -> Option<Probe> {
+    /// Returns whether the memo wanted it.
+    fn remember(memo: &mut Memo, key: &[u8], queues: &[u32], changes: &ChangeLog) -> bool {
         let queues = &Vec::from_iter(queues.iter().map(|&id| QueueId(id)));
-        let is_wanted = memo.wants(&Resolution { exchange: EXCHANGE, queues, has_bcc: false, flags: 0 });
-        is_wanted.then(|| memo.remember(VHOST, key, queues, changes.epoch()))?
+        let resolution = Resolution {
+            exchange: EXCHANGE,
+            queues,
+            has_bcc: false,
+            flags: 0,
+            is_one_hop: true,
+            may_read_headers: false,
+        };
+        let footprint = Footprint::of_message(Metadata { key, ..Metadata::default() }, &resolution);
+        memo.wants(&resolution).then(|| memo.remember(VHOST, key, queues, changes.epoch(), footprint)).is_some()
     }
 
     fn find(memo: &mut Memo, vhost: VhostId, key: &[u8], changes: &ChangeLog) -> Option<Vec<u32>> {
@@ -316,10 +318,8 @@ mod tests {
             let target = Target::Queue(QueueId(queue));
             Change::Bind(Edge { source: EXCHANGE, target, key: key.into(), arguments: Table::new() }.into())
         };
-        let footprint = tables.footprint(EXCHANGE, Metadata { key: b"a.b", ..Metadata::default() });
         for (round, queues) in (0..).zip([&[7][..], &[1, 2, 3], &[1, 2], &[1, 2], &[0]]) {
-            let entry = remember(&mut memo, b"a.b", queues, tables.changes()).unwrap();
-            memo.set_footprint(entry, footprint);
+            remember(&mut memo, b"a.b", queues, tables.changes());
             tables.apply(&bind("a.other.words", round));
             assert_eq!(find(&mut memo, VHOST, b"a.b", tables.changes()).unwrap(), queues);
             assert_eq!(find(&mut memo, VHOST, b"a.b\0", tables.changes()), None);
@@ -347,10 +347,9 @@ mod tests {
     #[test]
     fn keys_that_never_repeat_switch_it_off_for_a_while() {
         let (mut memo, changes) = (Memo::default(), &ChangeLog::default());
-        let learnt =
-            (0..2 * MAX_LINES).take_while(|key| remember(&mut memo, &key.to_ne_bytes(), &[1], changes).is_some());
+        let learnt = (0..2 * MAX_LINES).take_while(|key| remember(&mut memo, &key.to_ne_bytes(), &[1], changes));
         assert!((MAX_LINES..2 * MAX_LINES).contains(&learnt.count()));
-        let passed = (0..).take_while(|_| remember(&mut memo, b"again", &[2], changes).is_none());
+        let passed = (0..).take_while(|_| !remember(&mut memo, b"again", &[2], changes));
         assert!((MAX_LINES..=BYPASS_MESSAGES_PER_ENTRY * MAX_LINES).contains(&passed.count()));
         assert_eq!(find(&mut memo, VHOST, b"again", changes), Some(vec![2]));
     }

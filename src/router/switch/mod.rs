@@ -12,7 +12,7 @@ use super::queues::Queues;
 use super::{BATCH_BYTES, ClientId};
 use crate::queue::loans::{Buffer, Lease, Pool};
 use crate::queue::{Parcel, RouteName};
-use crate::routing::{Resolution, Tables, Ticket};
+use crate::routing::{Footprint, Resolution, Tables, Ticket};
 use crate::topology::{Change, ExchangeId};
 use foldhash::HashMap;
 use memo::Memo;
@@ -111,7 +111,7 @@ impl Switch {
             }
             if header.route() == 0 {
                 let mut named = self.route_remembered(inlet, BATCH_BYTES - bytes);
-                if named == 0 && self.tables.favours_batches() {
+                if named == 0 {
                     named = self.route_together(inlet, BATCH_BYTES - bytes)?;
                 }
                 if named > 0 {
@@ -180,7 +180,7 @@ impl Switch {
         if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, max_bytes) {
             return Err(Corrupt("a frame's flags or size are not allowed"));
         }
-        let (epoch, mut remembered) = (self.tables.changes().epoch(), None);
+        let epoch = self.tables.changes().epoch();
         let (route, resolution) = match header.route() {
             0 => {
                 let metadata = || Metadata::parse(run.metadata).ok_or(Corrupt("a frame's names are cut short"));
@@ -191,9 +191,9 @@ impl Switch {
                 if let Ok(resolution) = &resolution
                     && self.memo.wants(resolution)
                     && !self.queues.may_reply(resolution.queues)
-                    && let Some(entry) = self.memo.remember(origin.vhost, run.metadata, resolution.queues, epoch)
                 {
-                    remembered = Some((entry, resolution.exchange, metadata()?));
+                    let footprint = Footprint::of_message(metadata()?, resolution);
+                    self.memo.remember(origin.vhost, run.metadata, resolution.queues, epoch, footprint);
                 }
                 (None, resolution)
             }
@@ -214,9 +214,6 @@ impl Switch {
             }
             _ => divert(parcel, resolution, &mut self.queues, &mut self.unroutable, returns, replies, *routed + 1),
         };
-        if let Some((entry, exchange, metadata)) = remembered {
-            self.memo.set_footprint(entry, self.tables.footprint(exchange, metadata));
-        }
         if !delivered {
             return Ok(None);
         }

@@ -14,14 +14,15 @@ pub struct Route {
     pub epoch: u64,
     pub queues: Vec<QueueId>,
     exchange: ExchangeId,
+    is_one_hop: bool,
     may_read_headers: bool,
     footprint: Footprint,
 }
 
 impl Route {
     pub fn new(name: Arc<RouteName>, owner: Origin) -> Route {
-        let (queues, may_read_headers, footprint) = Default::default();
-        Route { name, owner, epoch: 0, queues, exchange: ExchangeId(0), may_read_headers, footprint }
+        let (queues, is_one_hop, may_read_headers, footprint) = Default::default();
+        Route { name, owner, epoch: 0, queues, exchange: ExchangeId(0), is_one_hop, may_read_headers, footprint }
     }
 
     /// Only some headers, and a change to the tables, can change where a route leads.
@@ -36,10 +37,12 @@ impl Route {
         {
             return (&self.name, Err(refusal));
         }
-        let flags =
-            if properties.is_empty() { Some(0) } else { Tables::flags_alone(properties, self.may_read_headers) };
+        let Route { exchange, is_one_hop, may_read_headers, .. } = *self;
+        let flags = if properties.is_empty() { Some(0) } else { Tables::flags_alone(properties, may_read_headers) };
         let resolution = match flags {
-            Some(flags) => Ok(Resolution { exchange: self.exchange, queues: &self.queues, has_bcc: false, flags }),
+            Some(flags) => {
+                Ok(Resolution { exchange, queues: &self.queues, has_bcc: false, flags, is_one_hop, may_read_headers })
+            }
             None => tables.resolve(self.owner.vhost, self.name.with(properties)),
         };
         (&self.name, resolution)
@@ -51,9 +54,13 @@ impl Route {
         if self.epoch == 0 || !tables.changes().spares(self.footprint, epoch - self.epoch) {
             let resolution = tables.resolve(self.owner.vhost, self.name.with(&[]))?;
             resolution.queues.clone_into(&mut self.queues);
-            self.exchange = resolution.exchange;
-            self.may_read_headers = tables.may_read_headers(self.exchange);
-            self.footprint = tables.footprint(self.exchange, self.name.with(&[]));
+            Resolution {
+                exchange: self.exchange,
+                is_one_hop: self.is_one_hop,
+                may_read_headers: self.may_read_headers,
+                ..
+            } = resolution;
+            self.footprint = Footprint::of_message(self.name.with(&[]), &resolution);
         }
         self.epoch = epoch;
         Ok(())

@@ -9,11 +9,15 @@ use ringway_ipc::shm::ring::Corrupt;
 const MAX_MESSAGES: usize = 64;
 /// This many in a row that the memo knows are a sign that it will know the next ones too.
 const TELLING_HITS: usize = 4;
+/// Traffic for other kinds of exchange is not worth a second look each time.
+const RESTS_AFTER_FAILURE: usize = 15;
 
 #[derive(Default)]
 pub struct Together {
     /// How many to take next time. They all pass the memo by, so this grows only while that keeps missing.
     wanted: usize,
+    /// How many more times not to try.
+    rests: usize,
     messages: Vec<(Header, usize, Ticket)>,
 }
 
@@ -30,7 +34,11 @@ impl Switch {
     /// Routes some frames, if they name a topic exchange. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(never)]
     pub(super) fn route_together(&mut self, inlet: &mut Inlet, max_bytes: usize) -> Result<usize, Corrupt> {
-        let Together { wanted, messages } = &mut self.together;
+        let Together { wanted, rests, messages } = &mut self.together;
+        if *rests > 0 {
+            *rests -= 1;
+            return Ok(0);
+        }
         *wanted = (2 * *wanted).clamp(1, MAX_MESSAGES);
         messages.clear();
         self.metadata.clear();
@@ -54,6 +62,10 @@ impl Switch {
             }
             messages.push((frame.header, at, ticket));
             end += frame.header.stride();
+        }
+        if messages.is_empty() {
+            *rests = RESTS_AFTER_FAILURE;
+            return Ok(0);
         }
         self.tables.finish_batch();
         let mut bytes = 0;

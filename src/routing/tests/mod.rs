@@ -2,6 +2,7 @@
 
 mod broker;
 mod dead_letter;
+mod footprints;
 mod retained;
 mod rules;
 

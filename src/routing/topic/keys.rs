@@ -86,9 +86,9 @@ impl Keys {
         }
     }
 
-    /// Gives the words their labels. Returns whether any has a shelf.
+    /// Gives the words their labels.
     #[inline(never)]
-    pub fn label(&mut self, patterns: &Patterns) -> bool {
+    pub fn label(&mut self, patterns: &Patterns) {
         let (shelves, mut found) = (&mut self.shelves[..], 0);
         for (number, entry) in (0..).zip(&mut self.entries) {
             let (range, first_shelf, mut start) = (entry.words.clone(), found, entry.text.start);
@@ -111,7 +111,6 @@ impl Keys {
             entry.shelves = first_shelf..found;
         }
         shelves[..found].iter().for_each(|&shelf| patterns.shelves.prefetch(shelf));
-        found > 0
     }
 
     /// The shelves that a key has to search.

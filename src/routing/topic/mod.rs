@@ -28,7 +28,6 @@ pub struct TopicIndex {
     /// Where each key ended, unless it left the cache.
     states: Vec<Option<StateId>>,
     overflows: usize,
-    meets_shelves: bool,
     walk: Walk,
     // Scratch space.
     learner: Learner,
@@ -44,7 +43,6 @@ impl TopicIndex {
             keys: Keys::default(),
             states: Vec::new(),
             overflows: 0,
-            meets_shelves: false,
             walk: Walk::default(),
             learner: Learner::default(),
             union: Union::default(),
@@ -94,7 +92,7 @@ impl TopicIndex {
     #[inline(always)]
     pub fn finish_batch(&mut self) {
         self.keys.split(&self.patterns);
-        self.meets_shelves = self.keys.label(&self.patterns);
+        self.keys.label(&self.patterns);
         self.search_trie();
     }
 
@@ -123,12 +121,6 @@ impl TopicIndex {
         if *overflows > 0 {
             walk.finish(&keys.for_trie, states.len(), &patterns.trie);
         }
-    }
-
-    /// Whether the latest batch went beyond the cache, to memory that is likely to be slow.
-    #[inline(always)]
-    pub fn went_far(&self) -> bool {
-        self.overflows > 0 || self.meets_shelves
     }
 
     /// The targets of a key of the finished batch.

@@ -47,8 +47,8 @@ impl Shelved {
 
     #[inline(always)]
     fn matches(&self, key: &Outline) -> bool {
-        let lanes = u32x8::new(self.lanes);
-        let from_start = u32x8::new(
+        let lanes = u32x8::from_array(self.lanes);
+        let from_start = u32x8::from_array(
             *ONES_THEN_ZEROS[LANES - usize::from(self.words_before_hash)..].first_chunk().unwrap_or(&[0; _]),
         );
         let words = key.last ^ (key.first ^ key.last) & from_start;

@@ -18,6 +18,6 @@ pub fn spelt_out(pattern: &[u8]) -> impl Iterator<Item = Key<'_>> {
 /// A bit for each byte that is a dot.
 #[inline(always)]
 pub fn dots(block: &[u8; BLOCK_BYTES]) -> u64 {
-    let in_chunk = |&chunk: &[u8; 16]| u8x16::new(chunk).simd_eq(u8x16::splat(b'.')).to_bitmask();
+    let in_chunk = |&chunk: &[u8; 16]| u8x16::from_array(chunk).simd_eq(u8x16::splat(b'.')).to_bitmask();
     block.as_chunks().0.iter().rfold(0, |bits, chunk| bits << 16 | u64::from(in_chunk(chunk)))
 }
