@@ -19,10 +19,14 @@ pub fn apply(fleet: &Fleet, changes: &Arc<Vec<Change>>) {
         if progress.iter().any(|&(_, busy)| busy) {
             fleet.host.rest(REST);
         }
-        progress = fleet.on_each(|index| {
+        let outcomes = fleet.on_each(|index| {
             let (changes, applied) = (changes.clone(), progress[index].0);
-            move |router: &mut Router| (applied + apply_slice(router, &changes[applied..]), router.is_busy())
+            move |router: &mut Router| {
+                let applied = applied + apply_slice(router, &changes[applied..]);
+                ((applied, router.is_busy()), router.tables().take_litter())
+            }
         });
+        progress = outcomes.into_iter().map(|(progress, _freed_here)| progress).collect();
     }
 }
 

@@ -72,9 +72,8 @@ impl Router {
         self.stopping = true;
     }
 
-    pub fn apply(&mut self, changes: &[Change]) -> Vec<Box<dyn Send>> {
+    pub fn apply(&mut self, changes: &[Change]) {
         changes.iter().for_each(|change| self.switch.apply(change));
-        self.switch.tables.take_litter()
     }
 
     /// Whether a publisher has had something routed just now.
