@@ -47,8 +47,6 @@ pub struct Inlet {
     pub idle_turns: u32,
     /// Whether its latest run had several messages. Looking for a lone one would then only delay the read-ahead.
     pub sends_runs: bool,
-    /// The messages routed since the ring was last found empty.
-    pub streak: u64,
     pub pace: Pace,
     pub confirms: Confirms,
     /// What the publisher has been told.
@@ -77,7 +75,6 @@ impl Inlet {
             corrupt: false,
             idle_turns: 0,
             sends_runs: false,
-            streak: 0,
             pace: Pace::default(),
             confirms: Confirms::default(),
             confirmed: 0,

@@ -209,16 +209,16 @@ impl Router {
     #[inline(never)]
     fn route_from(&mut self, index: usize) -> bool {
         let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
-        let routed_before = inlet.routed;
+        let (routed_before, spread_before) = (inlet.routed, switch.queues.spread_bytes);
         switch.queues.context.congested = false;
         inlet.swap_obstacles(&mut switch.queues);
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
-        inlet.reader.disown_lines(routed.unwrap_or(0));
-        inlet.streak += inlet.routed - routed_before;
-        if routed.is_ok_and(|bytes| bytes < BATCH_BYTES) {
-            inlet.pace.caught_up(std::mem::take(&mut inlet.streak));
+        let (messages, bytes) = (inlet.routed - routed_before, routed.unwrap_or(0));
+        if inlet.pace.disowns(messages, bytes) {
+            inlet.reader.disown_lines(bytes);
         }
+        inlet.pace.note_batch(messages, bytes, switch.queues.spread_bytes.wrapping_sub(spread_before));
         inlet.swap_obstacles(&mut switch.queues);
         if switch.queues.context.congested {
             inlet.reader.signals().notify(notice::CONGESTED);

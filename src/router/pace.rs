@@ -1,10 +1,12 @@
-//! Keeping off a busy publisher's heels.
+//! How a router keeps in step with one publisher: when it polls, how much it takes, and what it does with the lines.
 //!
 //! A reader that polls the line that a writer is filling takes that line away from it, and the two
 //! then move one message for each crossing between their cores. So a router that has caught up with
 //! a stream leaves that ring alone for a moment. The rest starts short, and grows only for as long as
 //! the stream stays dense: a lone message is never delayed, and a short burst hardly.
 
+use super::BATCH_BYTES;
+use ringway_ipc::shm::ring::CACHE_LINE_BYTES;
 use std::time::{Duration, Instant};
 
 const FIRST_REST_NANOS: u32 = 500;
@@ -12,11 +14,26 @@ const LONGEST_REST_NANOS: u32 = 16_000;
 /// A stream slower than one message in this long loses nothing by being polled closely.
 const DENSE_NANOS_PER_MESSAGE: u32 = 200;
 
-/// When to poll one ring next.
-#[derive(Default)]
+/// About the most that a batch may come to in all its queues together. Consumers on the router's core get their turn
+/// after this much, while it is still in the cache and before their rings are full.
+pub const SPREAD_BYTES: usize = 3 << 20;
+const MIN_BATCH_BYTES: usize = 512;
+/// After this many full batches, about a lap, it is the publisher that waits for the router.
+const BATCHES_UNTIL_BEHIND: u32 = 32;
+
 pub struct Pace {
+    pub batch_bytes: usize,
+    /// Since the ring was last found empty.
+    full_batches: u32,
+    messages: u64,
     rest_nanos: u32,
     until: Option<Instant>,
+}
+
+impl Default for Pace {
+    fn default() -> Pace {
+        Pace { batch_bytes: BATCH_BYTES, full_batches: 0, messages: 0, rest_nanos: 0, until: None }
+    }
 }
 
 impl Pace {
@@ -30,9 +47,32 @@ impl Pace {
         false
     }
 
-    /// Notes that a poll found `messages`, and then no more.
+    /// Notes a batch of `messages` in `bytes`. Those of them that had several queues came to `spread_bytes` there.
     #[inline(always)]
-    pub fn caught_up(&mut self, messages: u64) {
+    pub fn note_batch(&mut self, messages: u64, bytes: usize, spread_bytes: usize) {
+        self.messages += messages;
+        if bytes < self.batch_bytes {
+            self.caught_up();
+        } else {
+            self.full_batches = self.full_batches.saturating_add(1);
+        }
+        self.batch_bytes = match spread_bytes {
+            0 => BATCH_BYTES,
+            _ => (SPREAD_BYTES * bytes / spread_bytes).clamp(MIN_BATCH_BYTES, BATCH_BYTES),
+        };
+    }
+
+    /// Whether to spend the router's time on the lines of that batch, to save the publisher's. Where the router is
+    /// the slower, that only pays for small messages.
+    #[inline(always)]
+    pub fn disowns(&self, messages: u64, bytes: usize) -> bool {
+        self.full_batches < BATCHES_UNTIL_BEHIND || bytes / CACHE_LINE_BYTES < 2 * messages as usize
+    }
+
+    #[inline(always)]
+    fn caught_up(&mut self) {
+        let messages = std::mem::take(&mut self.messages);
+        self.full_batches = 0;
         if messages < 2.max(self.rest_nanos / DENSE_NANOS_PER_MESSAGE).into() {
             self.rest_nanos = 0;
             return;

@@ -1,5 +1,6 @@
 //! A router on a thread of its own: turns while there is work, and sleep when there is none.
 
+use super::pace::SPREAD_BYTES;
 use super::{Porch, Router};
 use ringway_ipc::WaitStrategy;
 use ringway_ipc::shm::backoff::{Backoff, Snooze};
@@ -41,13 +42,14 @@ impl Router {
         while !self.stopping && goes_on() {
             if self.turn() {
                 backoff.reset();
-                if std::mem::take(&mut self.congested) || stint.is_over() {
+                let has_spread = self.switch.queues.spread_bytes >= SPREAD_BYTES - SPREAD_BYTES / 8;
+                if std::mem::take(&mut self.congested) || has_spread || stint.is_over() {
                     backoff.give_way();
-                    stint = Stint::default();
+                    (stint, self.switch.queues.spread_bytes) = Default::default();
                 }
                 continue;
             }
-            stint = Stint::default();
+            (stint, self.switch.queues.spread_bytes) = Default::default();
             if backoff.snooze() == Snooze::Sleep && self.sleep(porch) {
                 backoff.reset();
             }

@@ -32,6 +32,7 @@ const OWNED_STEP_BYTES: usize = 2048;
 
 /// About as far as a reader gets in the time that a line takes between distant cores.
 const READ_AHEAD_BYTES: usize = 1536;
+const LARGE_FRAME_BYTES: usize = 1024;
 
 /// Whether position `a` comes before position `b`. Positions wrap.
 #[inline]
@@ -447,6 +448,11 @@ impl Reader {
     #[inline(always)]
     pub fn run<'a>(&'a self, header: Header, metadata: &'a [u8], max_bytes: usize) -> Run<'a> {
         let (step, end) = (header.stride(), (self.capacity() - HEADER_BYTES).min(self.offset + max_bytes));
+        // The search fetches the run too, which is quicker than leaving it to the copy, unless bodies are large.
+        let (ahead, lines) = match step {
+            ..=CACHE_LINE_BYTES | LARGE_FRAME_BYTES.. => (READ_AHEAD_BYTES, 1),
+            _ => (2 * READ_AHEAD_BYTES, step.div_ceil(CACHE_LINE_BYTES)),
+        };
         let (mut next, mut count) = (self.offset + step, 1);
         // ORDERING(frame-visible): as in `header_at`.
         while metadata.is_empty()
@@ -454,7 +460,8 @@ impl Reader {
             && self.frames.load_acquire(next) == header.mark
             && self.frames.load(next + 8) == header.detail
         {
-            self.frames.prefetch(next + READ_AHEAD_BYTES);
+            self.frames.prefetch(next + ahead);
+            (1..lines).for_each(|line| self.frames.prefetch(next + ahead + line * CACHE_LINE_BYTES));
             next += step;
             count += 1;
         }
@@ -470,11 +477,11 @@ impl Reader {
         self.frames.prefetch(self.offset + distance + READ_AHEAD_BYTES + CACHE_LINE_BYTES);
     }
 
-    /// Brings the next `bytes` of frames into this core's cache. The loads pace the prefetches, which
-    /// fetches a fifth faster than a copy does by itself.
+    /// Brings the next `bytes` of frames into this core's cache.
     #[inline]
     pub fn fetch(&self, bytes: usize) {
         let lines = (self.offset..self.offset + bytes).step_by(CACHE_LINE_BYTES);
+        // The loads pace the prefetches, which fetches a fifth faster than a copy does by itself.
         std::hint::black_box(lines.fold(0, |sum, offset| {
             self.frames.prefetch(offset + READ_AHEAD_BYTES);
             sum ^ self.frames.load(offset)

@@ -2,6 +2,7 @@
 
 use super::{Queues, Slot, note_if_full};
 use crate::queue::{Identity, Parcel, Queue, RouteName, note};
+use crate::router::BATCH_BYTES;
 use crate::router::pool::Pool;
 use crate::router::replies::{self, Reply, Sender};
 use crate::topology::QueueId;
@@ -9,6 +10,9 @@ use ringway_ipc::shm::frame::{Header, Run, flag};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::{Limit, Refusal};
 use std::sync::Arc;
+
+/// However small a run is, it costs a queue as much as this many bytes of a long one.
+const MIN_DELIVERY_BYTES: usize = 128;
 
 impl Queues {
     /// Fails if the daemon cannot afford to give `bytes` to each of `targets`.
@@ -146,6 +150,10 @@ impl Queues {
     /// Gives `parcel` to those of `targets` that live on this router.
     #[inline(always)]
     pub fn deliver_here(&mut self, parcel: Parcel<'_>, targets: &[QueueId]) {
+        if targets.len() > 1 {
+            let bytes = parcel.run.bytes().clamp(MIN_DELIVERY_BYTES, BATCH_BYTES);
+            self.spread_bytes = self.spread_bytes.wrapping_add(targets.len() * bytes);
+        }
         if parcel.loan.is_none() && Pool::suits(&parcel.run, targets.len()) {
             self.deliver_through_pool(parcel, targets);
         } else {

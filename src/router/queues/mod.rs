@@ -65,6 +65,8 @@ pub struct Queues {
     refusal: Option<(Arc<str>, usize)>,
     /// How often the pool was full since leases were last collected.
     pool_misses: usize,
+    /// What messages with several queues have come to in all of them, since the router last gave way.
+    pub spread_bytes: usize,
     /// One for each router. Our own is `None`.
     pub links: Vec<Option<LinkOut>>,
     /// The full queues that were given messages, for the publisher that is being served.
@@ -85,6 +87,7 @@ impl Queues {
             sender: None,
             refusal: None,
             pool_misses: 0,
+            spread_bytes: 0,
             links,
             obstacles: Vec::new(),
             crossed: false,

@@ -18,11 +18,12 @@ use foldhash::HashMap;
 use memo::Memo;
 use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::loans::Place;
-use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt, Reader};
+use ringway_ipc::shm::ring::{Corrupt, Reader};
 use route::Route;
 use std::sync::Arc;
 use together::Together;
 
+/// These copy at full speed without being fetched first.
 const LARGE_BODY_BYTES: usize = 1024;
 
 /// What is already known of a frame.
@@ -90,12 +91,11 @@ impl Switch {
         self.routes[id as usize] = route.map(|(name, owner)| Route::new(name, owner));
     }
 
-    /// Routes about [`BATCH_BYTES`] of a publisher's frames, at most. The caller then commits.
-    /// Returns the bytes routed.
+    /// Routes about one batch of a publisher's frames, at most. The caller then commits. Returns the bytes routed.
     #[inline]
     pub fn route_batch(&mut self, inlet: &mut Inlet) -> Result<usize, Corrupt> {
-        let mut bytes = 0;
-        while bytes < BATCH_BYTES {
+        let (mut bytes, max_bytes) = (0, inlet.pace.batch_bytes);
+        while bytes < max_bytes {
             let Some(header) = inlet.reader.peek()? else { break };
             if header.kind() == kind::WRAP {
                 inlet.reader.wrap();
@@ -110,16 +110,16 @@ impl Switch {
                 return Ok(bytes + self.route_loan(inlet, header)?.unwrap_or(0));
             }
             if header.route() == 0 {
-                let mut named = self.route_remembered(inlet, BATCH_BYTES - bytes);
+                let mut named = self.route_remembered(inlet, max_bytes - bytes);
                 if named == 0 {
-                    named = self.route_together(inlet, BATCH_BYTES - bytes)?;
+                    named = self.route_together(inlet, max_bytes - bytes)?;
                 }
                 if named > 0 {
                     bytes += named;
                     continue;
                 }
             } else if !inlet.sends_runs
-                && let lone @ 1.. = self.route_prepared(inlet, header, BATCH_BYTES - bytes)
+                && let lone @ 1.. = self.route_prepared(inlet, header, max_bytes - bytes)
             {
                 bytes += lone;
                 continue;
@@ -153,12 +153,12 @@ impl Switch {
     /// Routes the run that starts with `header`, moves past it, and returns its bytes. `None` if a link has no room.
     #[inline(always)]
     fn route_run(&mut self, inlet: &mut Inlet, header: Header, known: Known<'_>) -> Result<Option<usize>, Corrupt> {
-        let Inlet { reader, origin, routed, returns, replies, .. } = inlet;
+        let Inlet { reader, origin, routed, returns, replies, pace, .. } = inlet;
         if header.metadata_len() > MAX_METADATA_BYTES {
             return Err(Corrupt("a frame's metadata is too long"));
         }
         let (mut run, loan) = match known {
-            Known::Nothing => (private_run(reader, header, &mut self.metadata, BATCH_BYTES), None),
+            Known::Nothing => (private_run(reader, header, &mut self.metadata, pace.batch_bytes), None),
             Known::Loan(loan) => (private_run(reader, header, &mut self.metadata, 0), Some(loan)),
             Known::Ticket(at, _) => {
                 (Run::one(header, &self.metadata[at..][..header.metadata_len()], reader.frame(header).body()), None)
@@ -171,10 +171,9 @@ impl Switch {
             len = header.stride();
             run =
                 Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
-        }
-        // Finding a run of small frames has fetched it already, and large bodies copy at full speed.
-        if run.count > 1 && header.stride() > CACHE_LINE_BYTES && run.step < LARGE_BODY_BYTES {
-            reader.fetch(len);
+            if run.count > 1 && run.step < LARGE_BODY_BYTES {
+                reader.fetch(len);
+            }
         }
         let max_bytes = if loan.is_some() { self.max_message_bytes } else { self.max_inline_bytes };
         if !allows(run.header, flag::MANDATORY | flag::PERSISTENT, max_bytes) {
