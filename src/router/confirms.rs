@@ -41,13 +41,18 @@ impl Confirms {
         self.awaits_links() || !self.syncing.is_empty()
     }
 
-    /// The number that are safe of `routed`, which are all committed. It takes up the trail that the latest have left.
+    /// Notes what the latest messages have to wait for, before another sender's are delivered.
+    #[inline(always)]
+    pub fn take_up_trail(&mut self, queues: &mut Queues) {
+        let Trail { crossed, stored } = queues.take_trail();
+        self.trail = Trail { crossed: self.trail.crossed | crossed, stored: self.trail.stored | stored };
+    }
+
+    /// The number that are safe of `routed`, which are all committed.
     #[inline(always)]
     pub fn advance(&mut self, routed: u64, queues: &mut Queues) -> u64 {
-        let trail = queues.take_trail();
-        if trail.crossed || trail.stored || self.is_waiting() {
-            self.trail =
-                Trail { crossed: self.trail.crossed | trail.crossed, stored: self.trail.stored | trail.stored };
+        self.take_up_trail(queues);
+        if self.trail.crossed || self.trail.stored || self.is_waiting() {
             self.follow(routed, &queues.links, queues.services.store.status());
         } else {
             self.safe = routed;

@@ -148,7 +148,7 @@ impl Router {
         if !self.paused {
             self.warm_up(if all { usize::MAX } else { COLD_VISITS_PER_TURN });
             for index in (0..self.hot).rev() {
-                worked |= (all || !self.inlets[index].pace.is_resting()) && self.serve(index);
+                worked |= (all || !self.inlets[index].pace.is_resting()) && self.serve(index, all);
             }
         }
         for link in &mut self.links {
@@ -191,19 +191,38 @@ impl Router {
 
     /// Serves one hot publisher.
     #[inline(always)]
-    fn serve(&mut self, index: usize) -> bool {
+    fn serve(&mut self, index: usize, all: bool) -> bool {
         let inlet = &mut *self.inlets[index];
         if inlet.has_frames() {
-            inlet.idle_turns = 0;
-            return self.route_from(index);
+            let was_idle = std::mem::take(&mut inlet.idle_turns) > 0 && inlet.obstacles.is_empty();
+            return was_idle && self.route_first(index) || self.route_from(index);
         }
-        let worked = inlet.owed && inlet.settle_up(&mut self.switch.queues);
+        // For one turn, an answer to its last message may go first.
+        let worked = inlet.owed && (inlet.idle_turns == 0 && !all || inlet.settle_up(&mut self.switch.queues));
+        inlet.pace.note_silence();
         inlet.idle_turns += 1;
         if inlet.idle_turns > TURNS_UNTIL_COLD {
             self.hot -= 1;
             self.inlets.swap(index, self.hot);
         }
         worked
+    }
+
+    /// Hurries the first message after a silence to its consumers, if its way is known. All else can wait.
+    #[inline(never)]
+    fn route_first(&mut self, index: usize) -> bool {
+        let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
+        if !switch.route_one(inlet) {
+            return false;
+        }
+        switch.queues.commit();
+        inlet.swap_obstacles(&mut switch.queues);
+        inlet.confirms.take_up_trail(&mut switch.queues);
+        inlet.pace.note_first();
+        if std::mem::replace(&mut inlet.owed, true) {
+            inlet.settle_up(&mut switch.queues);
+        }
+        true
     }
 
     #[inline(never)]

@@ -47,6 +47,17 @@ impl Pace {
         false
     }
 
+    /// Notes a message that was routed by itself, and may be the first of a stream.
+    #[inline(always)]
+    pub fn note_first(&mut self) {
+        (self.messages, self.rest_nanos) = (1, 0);
+    }
+
+    #[inline(always)]
+    pub fn note_silence(&mut self) {
+        self.messages = 0;
+    }
+
     /// Notes a batch of `messages` in `bytes`. Those of them that had several queues came to `spread_bytes` there.
     #[inline(always)]
     pub fn note_batch(&mut self, messages: u64, bytes: usize, spread_bytes: usize) {

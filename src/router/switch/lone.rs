@@ -10,6 +10,16 @@ use ringway_ipc::shm::ring::{Frame, Reader};
 const LOOK_UPS_AT_ONCE: usize = 8;
 
 impl Switch {
+    /// Routes the next frame, if either of the loops below can. The caller then commits.
+    #[inline(always)]
+    pub fn route_one(&mut self, inlet: &mut Inlet) -> bool {
+        let Some(Frame { header, .. }) = inlet.reader.message_ahead(0) else { return false };
+        match header.route() {
+            0 => self.route_remembered(inlet, 0) > 0,
+            _ => self.route_prepared(inlet, header, 0) > 0,
+        }
+    }
+
     /// Routes frames from that with `header` on, for as long as each is on a prepared route whose queues are known,
     /// has no properties, and starts no run. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(always)]
