@@ -9,15 +9,17 @@ use crate::router::{Doorbell, Porch, Router};
 use ringway_ipc::shm::fork::{Generation, Socket};
 use ringway_ipc::{HostedRouter, WaitStrategy};
 use std::io;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::Duration;
+use try_lock::{Locked, TryLock};
 
 /// How often the thread that stands by looks. Each look takes some core a few microseconds.
 const LAPSE: Duration = Duration::from_millis(2);
+const RETRY: Duration = Duration::from_micros(20);
 
 /// The router's own thread runs it.
 const LEFT: u8 = 0;
@@ -27,8 +29,8 @@ const TURNED: u8 = 1;
 const QUIET: u8 = 2;
 
 pub struct SharedRouter {
-    /// The application only ever tries this lock. `None` after the end.
-    router: Mutex<Option<Router>>,
+    /// Unlike a mutex, it is released by a plain store, which a message need not wait for. `None` after the end.
+    router: TryLock<Option<Router>>,
     /// Whose go it is. It only steers: the lock orders the turns.
     state: AtomicU8,
     ended: AtomicBool,
@@ -37,12 +39,15 @@ pub struct SharedRouter {
     generation: Generation,
 }
 
+/// A panic in a turn aborts the process.
+impl RefUnwindSafe for SharedRouter {}
+
 impl SharedRouter {
     pub fn new(router: Router, porch: &Porch) -> io::Result<SharedRouter> {
         // Forks are counted only from the first socket, and the application may never connect.
         Socket::new()?;
         Ok(SharedRouter {
-            router: Mutex::new(Some(router)),
+            router: TryLock::new(Some(router)),
             state: LEFT.into(),
             ended: false.into(),
             doorbell: Doorbell::new(porch)?,
@@ -79,8 +84,14 @@ impl SharedRouter {
         self.generation.is_current()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Router>> {
-        self.router.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Waits out a turn of the application's.
+    fn lock(&self) -> Locked<'_, Option<Router>> {
+        loop {
+            match self.router.try_lock() {
+                Some(router) => return router,
+                None => thread::sleep(RETRY),
+            }
+        }
     }
 
     fn wake_own_thread(&self) {
@@ -104,7 +115,7 @@ impl HostedRouter for SharedRouter {
         if self.state.load(Relaxed) != TURNED {
             self.claim();
         }
-        let Ok(mut router) = self.router.try_lock() else { return false };
+        let Some(mut router) = self.router.try_lock() else { return false };
         router.as_mut().is_some_and(|router| !router.has_stopped() && or_abort(|| router.turn()))
     }
 

@@ -115,11 +115,13 @@ pub struct Generation(u64);
 
 impl Generation {
     /// This process's. Forks are counted once there has been a [`Socket`].
+    #[inline(always)]
     pub fn current() -> Generation {
         Generation(GENERATION.load(Relaxed))
     }
 
     /// Whether this is still that process.
+    #[inline(always)]
     pub fn is_current(self) -> bool {
         self == Generation::current()
     }

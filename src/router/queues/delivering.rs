@@ -93,9 +93,10 @@ impl Queues {
     }
 
     /// [`Queues::admit`] and [`Queues::deliver`] for one message that is neither persistent nor expiring.
-    /// Its usual way calls nothing, so that the caller's loop keeps its state in registers.
+    /// Its usual way calls nothing, so that the caller's loop keeps its state in registers. If `URGENT`, that way
+    /// also commits at once.
     #[inline(always)]
-    pub fn deliver_one(
+    pub fn deliver_one<const URGENT: bool>(
         &mut self,
         header: Header,
         route: Option<&Arc<RouteName>>,
@@ -108,11 +109,20 @@ impl Queues {
             && let Some(Slot::Here(resident)) = self.slots.get_mut(id.0 as usize)
             && resident.queue.pass_one(
                 #[inline(always)]
-                |outlet| route.is_none_or(|route| outlet.knows(header.route(), route)) && outlet.take_at_once(&run),
+                |outlet| {
+                    let knows_route = route.is_none_or(|route| outlet.knows(header.route(), route));
+                    let taken = knows_route && outlet.take_at_once(&run);
+                    if URGENT && taken {
+                        outlet.commit();
+                    }
+                    taken
+                },
             )
         {
             note!(Passed(id, crate::queue::Held::copy(Parcel::new(run, route))));
-            resident.touch(id, &mut self.touched);
+            if !URGENT {
+                resident.touch(id, &mut self.touched);
+            }
             return true;
         }
         self.deliver_out_of_line(header, route, metadata, body, targets)
@@ -136,7 +146,7 @@ impl Queues {
     pub fn deliver_plain(&mut self, run: Run<'_>, route: Option<&Arc<RouteName>>, targets: &[QueueId]) -> bool {
         match run.count {
             1 if run.header.flags() & flag::PERSISTENT == 0 => {
-                self.deliver_one(run.header, route, run.metadata, run.bodies, targets)
+                self.deliver_one::<false>(run.header, route, run.metadata, run.bodies, targets)
             }
             _ => self.deliver_checked(Parcel::new(run, route), targets),
         }

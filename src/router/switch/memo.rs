@@ -98,11 +98,11 @@ impl Probe {
         self.tag as usize & MAX_METADATA_BYTES
     }
 
-    /// Where the entry's head and padded metadata are.
+    /// Where the entry's head and metadata are.
     #[inline(always)]
     fn bytes(self) -> Range<usize> {
         let start = self.line as usize * CACHE_LINE_BYTES;
-        start..start + ALIGN + align(self.len())
+        start..start + ALIGN + self.len()
     }
 }
 
@@ -155,7 +155,7 @@ impl Memo {
             return None;
         }
         let (tag, mut hasher) = (vhost.0 << LEN_BITS | len as u32, self.hasher.build_hasher());
-        chunks(content, len).for_each(|chunk| hasher.write_u128(chunk));
+        content.slice(0, align(len)).chunks().for_each(|chunk| hasher.write_u128(chunk));
         let hash = hasher.finish() ^ u64::from(tag).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let (mut slot, hash_bits) = (hash as usize, (hash >> 32) as u32 & !LINE_MASK);
         loop {
@@ -180,9 +180,8 @@ impl Memo {
     #[inline(always)]
     fn head(&self, probe: Probe, content: Span<'_>) -> Option<Head> {
         let entry = self.entries.get(probe.bytes())?;
-        let (head, pairs) = (Head::read(entry), chunks(content, probe.len()).zip(entry[ALIGN..].as_chunks().0));
-        let difference = pairs.fold(0, |sum, (theirs, &ours)| sum | theirs ^ u128::from_ne_bytes(ours));
-        (head.tag == probe.tag && difference == 0).then_some(head)
+        let (head, metadata) = (Head::read(entry), &entry[ALIGN..]);
+        (head.tag == probe.tag && content.slice(0, probe.len()).equals(metadata)).then_some(head)
     }
 
     /// The checked metadata and the queues of a message, if the like was seen and no change since concerns it.
@@ -192,7 +191,7 @@ impl Memo {
         if head.epoch != changes.epoch() as u32 && !self.renew(probe, changes) {
             return None;
         }
-        Some((&self.entries[probe.bytes()][ALIGN..][..probe.len()], head.queues(&self.queues)))
+        Some((&self.entries[probe.bytes()][ALIGN..], head.queues(&self.queues)))
     }
 
     #[inline(never)]
@@ -266,12 +265,6 @@ impl Memo {
             self.restart(slots);
         }
     }
-}
-
-/// The chunks of `len` bytes of metadata, with their padding.
-#[inline(always)]
-fn chunks(content: Span<'_>, len: usize) -> impl Iterator<Item = u128> {
-    content.slice(0, align(len)).chunks()
 }
 
 #[cfg(test)]

@@ -214,7 +214,7 @@ impl Region {
     /// The address of bytes that are in bounds and writable.
     #[inline(always)]
     pub(crate) fn writable(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.writable_len));
+        assert!(offset <= self.writable_len && len <= self.writable_len - offset);
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
@@ -264,6 +264,18 @@ mod tests {
         let fd = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
         fs::ftruncate(&fd, 4096).unwrap();
         assert!(SignalsPage::open(fd).is_err());
+    }
+
+    #[test]
+    fn a_difference_anywhere_makes_bytes_unequal() {
+        let source = Vec::from_iter(1..=100u8);
+        for len in 0..source.len() {
+            let span = Span::from(&source[..len]);
+            assert!(span.equals(&source[..len]) && !span.equals(&source[..=len]));
+            for at in 0..len {
+                assert!(!span.equals(&[&source[..at], &[0], &source[at + 1..len]].concat()));
+            }
+        }
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl<'a> Span<'a> {
     /// The `len` bytes at `offset`, which the caller has checked to be inside.
     #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.len));
+        assert!(offset <= self.len && len <= self.len - offset);
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
     }
 
@@ -61,6 +61,27 @@ impl<'a> Span<'a> {
             let word = |half: usize| unsafe { self.start.cast::<Unaligned>().add(2 * index + half).read_volatile() }.0;
             u128::from(word(0)) | u128::from(word(1)) << 64
         })
+    }
+
+    /// Whether the bytes were those of `other` as they were read.
+    #[inline(always)]
+    pub fn equals(self, other: &[u8]) -> bool {
+        #[inline(always)]
+        fn ends_equal<const PART: usize>(span: Span<'_>, other: &[u8]) -> bool {
+            let part_equals = |at: usize| {
+                // SAFETY: `slice` checks the bounds. Any bytes are valid, and they need no alignment.
+                let copy = unsafe { span.slice(at, PART).start.cast::<[u8; PART]>().read_unaligned() };
+                other[at..].first_chunk() == Some(&copy)
+            };
+            part_equals(0) && part_equals(span.len - PART)
+        }
+        self.len == other.len()
+            && match self.len {
+                16..=32 => ends_equal::<16>(self, other),
+                33..=64 => ends_equal::<32>(self, other),
+                // SAFETY: The slice goes only to `memcmp`, so a racing writer can spoil no more than the answer.
+                _ => other == unsafe { self.assume_stable() },
+            }
     }
 
     /// Appends a private copy to `target`.
