@@ -1,4 +1,4 @@
-//! How a router keeps in step with one publisher: when it polls, how much it takes, and what it does with the lines.
+//! How a router keeps in step with one publisher: when it polls, and how much it takes.
 //!
 //! A reader that polls the line that a writer is filling takes that line away from it, and the two
 //! then move one message for each crossing between their cores. So a router that has caught up with
@@ -6,7 +6,6 @@
 //! the stream stays dense: a lone message is never delayed, and a short burst hardly.
 
 use super::BATCH_BYTES;
-use ringway_ipc::shm::ring::CACHE_LINE_BYTES;
 use std::time::{Duration, Instant};
 
 const FIRST_REST_NANOS: u32 = 500;
@@ -18,7 +17,7 @@ const DENSE_NANOS_PER_MESSAGE: u32 = 200;
 /// after this much, while it is still in the cache and before their rings are full.
 pub const SPREAD_BYTES: usize = 3 << 20;
 const MIN_BATCH_BYTES: usize = 512;
-/// After this many full batches, about a lap, it is the publisher that waits for the router.
+/// About a lap.
 const BATCHES_UNTIL_BEHIND: u32 = 32;
 
 pub struct Pace {
@@ -73,11 +72,10 @@ impl Pace {
         };
     }
 
-    /// Whether to spend the router's time on the lines of that batch, to save the publisher's. Where the router is
-    /// the slower, that only pays for small messages.
+    /// Whether it is the publisher that waits for the router.
     #[inline(always)]
-    pub fn disowns(&self, messages: u64, bytes: usize) -> bool {
-        self.full_batches < BATCHES_UNTIL_BEHIND || bytes / CACHE_LINE_BYTES < 2 * messages as usize
+    pub fn is_behind(&self) -> bool {
+        self.full_batches >= BATCHES_UNTIL_BEHIND
     }
 
     #[inline(always)]

@@ -338,6 +338,12 @@ impl<'a> Frame<'a> {
         self.bytes.slice(HEADER_BYTES, self.header.metadata_len())
     }
 
+    /// The metadata with its padding.
+    #[inline(always)]
+    pub fn padded_metadata(&self) -> Span<'a> {
+        self.bytes.slice(HEADER_BYTES, self.header.body_offset() - HEADER_BYTES)
+    }
+
     /// All after the header.
     #[inline(always)]
     pub fn content(&self) -> Span<'a> {
@@ -408,8 +414,17 @@ impl Reader {
     #[inline(always)]
     pub fn message_ahead(&self, distance: usize) -> Option<Frame<'_>> {
         let offset = self.offset + distance;
-        let header = self.header_at(offset).ok()?.filter(|header| header.kind() == kind::MESSAGE)?;
-        Some(Frame { header, bytes: self.frames.span(offset, header.stride()) })
+        // ORDERING(frame-visible): as in `header_at`.
+        let mark = Some(self.frames.load_acquire(offset)).filter(|&mark| mark as u8 & 15 == kind::MESSAGE)?;
+        let header = Header { mark, detail: self.frames.load(offset + 8) };
+        (header.is_consistent() && self.has_room_for(offset, header))
+            .then(|| Frame { header, bytes: self.frames.span(offset, header.stride()) })
+    }
+
+    /// Whether the next mark after such a frame is in the ring.
+    #[inline(always)]
+    fn has_room_for(&self, offset: usize, header: Header) -> bool {
+        header.stride() + HEADER_BYTES <= self.capacity() - offset
     }
 
     #[inline(always)]
@@ -425,7 +440,7 @@ impl Reader {
         }
         let header = Header { mark, detail: self.frames.load(offset + 8) };
         let consistent = header.is_consistent() || header.kind() == kind::POOLED && header.stride() > HEADER_BYTES;
-        if !consistent || offset + header.stride() + HEADER_BYTES > self.capacity() {
+        if !consistent || !self.has_room_for(offset, header) {
             return Err(Corrupt("a frame's lengths do not fit"));
         }
         Ok(Some(header))

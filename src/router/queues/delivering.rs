@@ -128,8 +128,9 @@ impl Queues {
         self.deliver_out_of_line(header, route, metadata, body, targets)
     }
 
+    /// [`Queues::deliver_one`] without its usual way.
     #[inline(never)]
-    fn deliver_out_of_line(
+    pub fn deliver_out_of_line(
         &mut self,
         header: Header,
         route: Option<&Arc<RouteName>>,

@@ -1,13 +1,13 @@
 //! Tight loops for messages that start no run, and whose queues are already known.
 
-use super::memo::Probe;
+use super::memo::{Index, Probe, Queues};
 use super::{Switch, allows};
 use crate::router::{ClientId, Inlet};
-use crate::topology::VhostId;
 use ringway_ipc::shm::frame::{Header, flag, kind};
-use ringway_ipc::shm::ring::{Frame, Reader};
+use ringway_ipc::shm::ring::Frame;
+use std::ops::Range;
 
-const LOOK_UPS_AT_ONCE: usize = 8;
+const LOOK_UPS_AT_ONCE: usize = 16;
 
 impl Switch {
     /// Routes the next frame, if its queues are known. The caller then commits.
@@ -15,8 +15,9 @@ impl Switch {
     pub fn route_one(&mut self, inlet: &mut Inlet) -> bool {
         let Some(frame @ Frame { header, .. }) = inlet.reader.message_ahead(0) else { return false };
         let delivered = if header.route() == 0 {
-            let probe = self.probe(&inlet.reader, 0, inlet.origin.vhost);
-            probe.is_some_and(|(frame, probe)| self.deliver_remembered::<true>(frame, probe))
+            let probe =
+                self.memo.index(inlet.origin.vhost).and_then(|index| probe(&index, frame, self.max_inline_bytes));
+            probe.is_some_and(|probe| self.deliver_remembered::<true>(frame, probe))
         } else {
             self.deliver_prepared::<true>(frame, inlet.origin.client)
         };
@@ -46,10 +47,15 @@ impl Switch {
 
     #[inline(always)]
     fn deliver_remembered<const URGENT: bool>(&mut self, frame: Frame<'_>, probe: Probe) -> bool {
-        let Some((metadata, queues)) = self.memo.find(probe, frame.content(), self.tables.changes()) else {
-            return false;
-        };
-        self.queues.deliver_one::<URGENT>(frame.header, None, metadata, frame.body(), queues.as_slice())
+        match self.memo.find(probe, frame.metadata(), self.tables.changes()) {
+            Some((metadata, Queues::One(queue))) => {
+                self.queues.deliver_one::<URGENT>(frame.header, None, metadata, frame.body(), &[queue])
+            }
+            Some((metadata, Queues::Many(queues))) => {
+                self.queues.deliver_out_of_line(frame.header, None, metadata, frame.body(), queues)
+            }
+            None => false,
+        }
     }
 
     /// Routes frames from that with `header` on, for as long as `deliver_prepared` takes each
@@ -79,26 +85,15 @@ impl Switch {
     /// Routes frames for as long as the memo knows them. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(never)]
     pub(super) fn route_remembered(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
-        let (reader, vhost) = (&inlet.reader, inlet.origin.vhost);
-        let Some(first) = self.probe(reader, 0, vhost) else { return 0 };
         let (mut bytes, mut count, mut clear) = (0, 0, 0);
         // The look-ups of a group are all started before any is needed, so that their cache misses overlap.
-        let (mut group, mut len, mut end) = ([first; LOOK_UPS_AT_ONCE], 1, first.0.header.stride());
-        'groups: while len > 0 {
-            for &(frame, probe) in &group[..len] {
-                if !self.deliver_remembered::<false>(frame, probe) {
-                    break 'groups;
-                }
-                (bytes, count) = (bytes + frame.header.stride(), count + 1);
-                clear += usize::from(self.queues.obstacles.is_empty());
-            }
-            len = 0;
-            while len < LOOK_UPS_AT_ONCE
-                && end < max_bytes
-                && let Some(next) = self.probe(reader, end, vhost)
-            {
-                reader.read_ahead(end);
-                (group[len], len, end) = (next, len + 1, end + next.0.header.stride());
+        let mut group = [None; LOOK_UPS_AT_ONCE];
+        loop {
+            let started = self.start_look_ups(inlet, bytes..max_bytes, &mut group);
+            let (delivered, delivered_bytes, unobstructed) = self.deliver_group(&group[..started]);
+            (bytes, count, clear) = (bytes + delivered_bytes, count + delivered, clear + unobstructed);
+            if delivered < LOOK_UPS_AT_ONCE {
+                break;
             }
         }
         inlet.reader.advance(bytes);
@@ -108,11 +103,53 @@ impl Switch {
         bytes
     }
 
-    #[inline(always)]
-    fn probe<'a>(&self, reader: &'a Reader, distance: usize, vhost: VhostId) -> Option<(Frame<'a>, Probe)> {
-        let frame = reader.message_ahead(distance).filter(|frame| {
-            frame.header.route() == 0 && allows(frame.header, flag::MANDATORY, self.max_inline_bytes)
-        })?;
-        Some((frame, self.memo.probe(vhost, frame.header.metadata_len(), frame.content())?))
+    /// For the frames that start within `ahead`. Returns how many it started.
+    #[inline(never)]
+    fn start_look_ups<'a>(
+        &self,
+        inlet: &'a Inlet,
+        mut ahead: Range<usize>,
+        group: &mut [LookUp<'a>; LOOK_UPS_AT_ONCE],
+    ) -> usize {
+        let Some(index) = self.memo.index(inlet.origin.vhost) else { return 0 };
+        for (started, look_up) in group.iter_mut().enumerate() {
+            let Some(frame) = inlet.reader.message_ahead(ahead.start).filter(|_| !ahead.is_empty()) else {
+                return started;
+            };
+            let Some(probe) = probe(&index, frame, self.max_inline_bytes) else { return started };
+            inlet.reader.read_ahead(ahead.start);
+            (*look_up, ahead.start) = (Some((frame, probe)), ahead.start + frame.header.stride());
+        }
+        LOOK_UPS_AT_ONCE
     }
+
+    /// Returns how many it delivered, their bytes, and how many of them came before any obstacle.
+    #[inline(never)]
+    fn deliver_group(&mut self, group: &[LookUp<'_>]) -> (usize, usize, usize) {
+        let (mut left, mut bytes, mut obstructed) = (group, 0, 0);
+        while let [Some((frame, probe)), later @ ..] = left {
+            if !self.deliver_remembered::<false>(*frame, *probe) {
+                match self.memo.renew(*probe, self.tables.changes()) {
+                    true => continue,
+                    false => break,
+                }
+            }
+            (left, bytes) = (later, bytes + frame.header.stride());
+            if !self.queues.obstacles.is_empty() {
+                obstructed += 1;
+            }
+        }
+        let delivered = group.len() - left.len();
+        (delivered, bytes, delivered - obstructed)
+    }
+}
+
+type LookUp<'a> = Option<(Frame<'a>, Probe)>;
+
+#[inline(always)]
+fn probe(index: &Index<'_>, frame: Frame<'_>, max_inline_bytes: usize) -> Option<Probe> {
+    if frame.header.route() != 0 || !allows(frame.header, flag::MANDATORY, max_inline_bytes) {
+        return None;
+    }
+    index.probe(frame.header.metadata_len(), frame.padded_metadata())
 }

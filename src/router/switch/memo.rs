@@ -13,12 +13,12 @@
 
 use crate::routing::{ChangeLog, Footprint, Resolution};
 use crate::topology::{QueueId, VhostId};
+use foldhash::fast::{FoldHasher, RandomState};
 use ringway_ipc::shm::frame::{ALIGN, align};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::shm::ring::CACHE_LINE_BYTES;
 use rkyv::util::AlignedVec;
 use std::hash::{BuildHasher, Hasher};
-use std::ops::Range;
 use std::{array, slice};
 
 const LEN_BITS: u32 = 10;
@@ -49,15 +49,14 @@ struct Head {
 
 impl Head {
     #[inline(always)]
-    fn read(entry: &[u8]) -> Head {
-        let [tag, epoch, queue_count, queue] =
-            array::from_fn(|at| u32::from_ne_bytes(entry[..ALIGN].as_chunks().0[at]));
+    fn read(bytes: &[u8; ALIGN]) -> Head {
+        let [tag, epoch, queue_count, queue] = array::from_fn(|at| u32::from_ne_bytes(bytes.as_chunks().0[at]));
         Head { tag, epoch, queue_count, queue }
     }
 
-    fn write(self, entry: &mut [u8]) {
+    fn to_bytes(self) -> [u8; ALIGN] {
         let words = [self.tag, self.epoch, self.queue_count, self.queue].map(u32::to_ne_bytes);
-        entry[..ALIGN].copy_from_slice(words.as_flattened());
+        array::from_fn(|at| words.as_flattened()[at])
     }
 
     #[inline(always)]
@@ -94,15 +93,57 @@ pub struct Probe {
 
 impl Probe {
     #[inline(always)]
-    fn len(self) -> usize {
-        self.tag as usize & MAX_METADATA_BYTES
+    fn start(self) -> usize {
+        self.line as usize * CACHE_LINE_BYTES
+    }
+}
+
+/// Starts look-ups for one virtual host.
+pub struct Index<'a> {
+    slots: &'a [u32],
+    entries: &'a [u8],
+    hasher: FoldHasher<'static>,
+    vhost_tag: u32,
+}
+
+impl Index<'_> {
+    /// The slot where some metadata is or belongs, that slot's bits of its hash, and what the slot leads to.
+    #[inline(always)]
+    fn slot(&self, len: usize, padded: Span<'_>) -> (usize, u32, Probe) {
+        let mut hasher = self.hasher.clone();
+        let mut chunks = padded.chunks();
+        // Written out, as a loop would be unrolled for lengths that are rare.
+        if let Some(first) = chunks.next() {
+            hasher.write_u128(first);
+            if let Some(second) = chunks.next() {
+                hasher.write_u128(second);
+                if let Some(third) = chunks.next() {
+                    hasher.write_u128(third);
+                    chunks.for_each(|chunk| hasher.write_u128(chunk));
+                }
+            }
+        }
+        let hash = hasher.finish();
+        let (mut slot, hash_bits) = (hash as usize, (hash >> 32) as u32 & !LINE_MASK);
+        loop {
+            slot &= self.slots.len() - 1;
+            let held = self.slots[slot];
+            if held & !LINE_MASK == hash_bits || held == 0 {
+                return (slot, hash_bits, Probe { tag: self.vhost_tag | len as u32, line: held & LINE_MASK });
+            }
+            slot += 1;
+        }
     }
 
-    /// Where the entry's head and metadata are.
+    /// Starts a look-up for `len` bytes of metadata. Clients zero their padding.
     #[inline(always)]
-    fn bytes(self) -> Range<usize> {
-        let start = self.line as usize * CACHE_LINE_BYTES;
-        start..start + ALIGN + self.len()
+    pub fn probe(&self, len: usize, padded: Span<'_>) -> Option<Probe> {
+        if len > MAX_METADATA_BYTES {
+            return None;
+        }
+        let (.., probe) = self.slot(len, padded);
+        Span::from(self.entries).prefetch_at(probe.start());
+        (probe.line != 0).then_some(probe)
     }
 }
 
@@ -112,7 +153,7 @@ pub struct Memo {
     /// For each line that starts an entry.
     footprints: Vec<Footprint>,
     queues: Vec<QueueId>,
-    hasher: foldhash::fast::RandomState,
+    hasher: RandomState,
     /// The entries made, and the messages that they have served, since it last started afresh.
     used: usize,
     hits: usize,
@@ -148,61 +189,41 @@ impl Memo {
         (self.used, self.hits) = (0, 0);
     }
 
-    /// The slot where some metadata is or belongs, that slot's bits of its hash, and its tag.
+    /// `None` while it is switched off.
     #[inline(always)]
-    fn slot(&self, vhost: VhostId, len: usize, content: Span<'_>) -> Option<(usize, u32, u32)> {
-        if self.bypass > 0 || !(1..=MAX_METADATA_BYTES).contains(&len) || vhost.0 > u32::MAX >> LEN_BITS {
-            return None;
-        }
-        let (tag, mut hasher) = (vhost.0 << LEN_BITS | len as u32, self.hasher.build_hasher());
-        content.slice(0, align(len)).chunks().for_each(|chunk| hasher.write_u128(chunk));
-        let hash = hasher.finish() ^ u64::from(tag).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (mut slot, hash_bits) = (hash as usize, (hash >> 32) as u32 & !LINE_MASK);
-        loop {
-            slot &= self.slots.len() - 1;
-            if self.slots[slot] & !LINE_MASK == hash_bits || self.slots[slot] == 0 {
-                return Some((slot, hash_bits, tag));
-            }
-            slot += 1;
-        }
+    pub fn index(&self, vhost: VhostId) -> Option<Index<'_>> {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write_u128(vhost.0.into());
+        let is_on = self.bypass == 0 && vhost.0 <= u32::MAX >> LEN_BITS && !self.slots.is_empty();
+        is_on.then(|| Index { slots: &self.slots, entries: &self.entries, hasher, vhost_tag: vhost.0 << LEN_BITS })
     }
 
-    /// Starts a look-up. `content` starts with `len` bytes of metadata and their padding, which clients zero.
+    /// The probe's entry, if that is really the one for `metadata`.
     #[inline(always)]
-    pub fn probe(&self, vhost: VhostId, len: usize, content: Span<'_>) -> Option<Probe> {
-        let (slot, _, tag) = self.slot(vhost, len, content)?;
-        let probe = Probe { tag, line: self.slots[slot] & LINE_MASK };
-        Span::from(self.entries.get(probe.bytes().start..)?).prefetch();
-        (probe.line != 0).then_some(probe)
+    fn entry(&self, probe: Probe, metadata: Span<'_>) -> Option<(Head, &[u8])> {
+        let (head, ours) = self.entries.get(probe.start()..)?.split_first_chunk()?;
+        let (head, ours) = (Head::read(head), ours.get(..metadata.size())?);
+        (head.tag == probe.tag && metadata.equals(ours)).then_some((head, ours))
     }
 
-    /// The head of the probe's entry, if that is really the one for `content`.
+    /// The checked metadata and the queues of a message, if the like was seen or renewed in this epoch.
     #[inline(always)]
-    fn head(&self, probe: Probe, content: Span<'_>) -> Option<Head> {
-        let entry = self.entries.get(probe.bytes())?;
-        let (head, metadata) = (Head::read(entry), &entry[ALIGN..]);
-        (head.tag == probe.tag && content.slice(0, probe.len()).equals(metadata)).then_some(head)
+    pub fn find(&self, probe: Probe, metadata: Span<'_>, changes: &ChangeLog) -> Option<(&[u8], Queues<'_>)> {
+        let (head, ours) = self.entry(probe, metadata).filter(|(head, _)| head.epoch == changes.epoch() as u32)?;
+        Some((ours, head.queues(&self.queues)))
     }
 
-    /// The checked metadata and the queues of a message, if the like was seen and no change since concerns it.
-    #[inline(always)]
-    pub fn find(&mut self, probe: Probe, content: Span<'_>, changes: &ChangeLog) -> Option<(&[u8], Queues<'_>)> {
-        let head = self.head(probe, content)?;
-        if head.epoch != changes.epoch() as u32 && !self.renew(probe, changes) {
-            return None;
-        }
-        Some((&self.entries[probe.bytes()][ALIGN..], head.queues(&self.queues)))
-    }
-
+    /// Brings the probe's entry from an earlier epoch into this one, unless a change since concerns it.
     #[inline(never)]
-    fn renew(&mut self, probe: Probe, changes: &ChangeLog) -> bool {
-        let (entry, epoch) = (&mut self.entries[probe.bytes()], changes.epoch() as u32);
-        let head = Head::read(entry);
-        let is_spared = changes.spares(self.footprints[probe.line as usize], (epoch - head.epoch).into());
-        if is_spared {
-            Head { epoch, ..head }.write(entry);
+    pub fn renew(&mut self, probe: Probe, changes: &ChangeLog) -> bool {
+        let (footprint, epoch) = (self.footprints[probe.line as usize], changes.epoch() as u32);
+        let Some(bytes) = self.entries[probe.start()..].first_chunk_mut() else { return false };
+        let head = Head::read(bytes);
+        let is_renewed = head.epoch != epoch && changes.spares(footprint, (epoch - head.epoch).into());
+        if is_renewed {
+            *bytes = Head { epoch, ..head }.to_bytes();
         }
-        is_spared
+        is_renewed
     }
 
     #[inline(always)]
@@ -228,12 +249,12 @@ impl Memo {
         let (start, end) = (self.entries.len(), self.entries.len() + ALIGN + metadata.len());
         self.entries.resize(end.next_multiple_of(CACHE_LINE_BYTES), 0);
         self.entries[start + ALIGN..end].copy_from_slice(metadata);
-        let padded = Span::from(&self.entries[start + ALIGN..]);
-        let Some((slot, hash_bits, tag)) = self.slot(vhost, metadata.len(), padded) else {
+        let padded = Span::from(&self.entries[start + ALIGN..align(end)]);
+        let Some((slot, hash_bits, mut probe)) = self.index(vhost).map(|index| index.slot(metadata.len(), padded))
+        else {
             return self.entries.resize(start, 0);
         };
-        let mut probe = Probe { tag, line: self.slots[slot] & LINE_MASK };
-        let former = self.head(probe, padded);
+        let former = self.entry(probe, metadata.into()).map(|(head, _)| head);
         if former.is_some() {
             self.entries.resize(start, 0);
         } else {
@@ -249,8 +270,8 @@ impl Memo {
                 (self.queues.len() - queues.len()) as u32
             }
         };
-        let head = Head { tag, epoch: epoch as u32, queue_count: queues.len() as u32, queue };
-        head.write(&mut self.entries[probe.bytes()]);
+        let head = Head { tag: probe.tag, epoch: epoch as u32, queue_count: queues.len() as u32, queue };
+        self.entries[probe.start()..][..ALIGN].copy_from_slice(&head.to_bytes());
         self.footprints[probe.line as usize] = footprint;
     }
 
@@ -296,8 +317,9 @@ mod tests {
     fn find(memo: &mut Memo, vhost: VhostId, key: &[u8], changes: &ChangeLog) -> Option<Vec<u32>> {
         let mut padded = key.to_vec();
         padded.resize(align(key.len()), 0);
-        let probe = memo.probe(vhost, key.len(), padded.as_slice().into())?;
-        let (metadata, queues) = memo.find(probe, padded.as_slice().into(), changes)?;
+        let probe = memo.index(vhost)?.probe(key.len(), padded.as_slice().into())?;
+        memo.renew(probe, changes);
+        let (metadata, queues) = memo.find(probe, key.into(), changes)?;
         assert_eq!(metadata, key);
         Some(queues.as_slice().iter().map(|queue| queue.0).collect())
     }

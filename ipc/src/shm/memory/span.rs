@@ -44,10 +44,10 @@ impl<'a> Span<'a> {
         (0..count).map(move |index| Span { start: self.start.wrapping_add(index * step), len, owner: PhantomData })
     }
 
-    /// Starts to fetch the first cache line.
+    /// Starts to fetch the cache line at `offset`, which may be out of bounds.
     #[inline(always)]
-    pub fn prefetch(self) {
-        prefetch(self.start);
+    pub fn prefetch_at(self, offset: usize) {
+        prefetch(self.start.wrapping_add(offset));
     }
 
     /// The whole 16-byte chunks, each read once as it is asked for.
@@ -66,22 +66,21 @@ impl<'a> Span<'a> {
     /// Whether the bytes were those of `other` as they were read.
     #[inline(always)]
     pub fn equals(self, other: &[u8]) -> bool {
-        #[inline(always)]
-        fn ends_equal<const PART: usize>(span: Span<'_>, other: &[u8]) -> bool {
-            let part_equals = |at: usize| {
-                // SAFETY: `slice` checks the bounds. Any bytes are valid, and they need no alignment.
-                let copy = unsafe { span.slice(at, PART).start.cast::<[u8; PART]>().read_unaligned() };
-                other[at..].first_chunk() == Some(&copy)
-            };
-            part_equals(0) && part_equals(span.len - PART)
+        if self.len != other.len() {
+            return false;
         }
-        self.len == other.len()
-            && match self.len {
-                16..=32 => ends_equal::<16>(self, other),
-                33..=64 => ends_equal::<32>(self, other),
-                // SAFETY: The slice goes only to `memcmp`, so a racing writer can spoil no more than the answer.
-                _ => other == unsafe { self.assume_stable() },
-            }
+        // SAFETY: Each part lies within the length of both. Any bytes are valid, and they need no alignment.
+        let differences = |at: usize| unsafe {
+            let [ours, theirs] =
+                [self.start, other.as_ptr()].map(|start| start.add(at).cast::<[u64; 2]>().read_unaligned());
+            ours[0] ^ theirs[0] | ours[1] ^ theirs[1]
+        };
+        match self.len {
+            16..=32 => differences(0) | differences(self.len - 16) == 0,
+            33..=48 => differences(0) | differences(16) | differences(self.len - 16) == 0,
+            // SAFETY: The slice goes only to `memcmp`, so a racing writer can spoil no more than the answer.
+            _ => other == unsafe { self.assume_stable() },
+        }
     }
 
     /// Appends a private copy to `target`.
