@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::shm::frame::{HEADER_BYTES, Header, PooledRun, kind};
 use crate::shm::loans::Place;
 use crate::shm::memory::{Access, Region, SignalsPage};
+use crate::shm::message_frame::MessageFrame;
 use crate::shm::ring::{Corrupt, Reader, Writer};
 use crate::shm::signals::{Fence, Signals, notice};
 use crate::shm::verdicts::{Outcome, Verdict, Verdicts};
@@ -345,11 +346,12 @@ impl Inbox {
         let mut progress = Progress { inbox: self, count: 0, bytes: 0 };
         let Progress { inbox, count, bytes } = &mut progress;
         // A second look at the first might find it superseded.
-        let mut next = Some(inbox.reader.frame(first));
+        let mut next = Some(MessageFrame::new(first, inbox.reader.frame(first).bytes, 0).expect("it was peeked at"));
         while let Some(frame) = next {
-            (*count, *bytes) = (*count + 1, *bytes + frame.header.stride());
+            (*count, *bytes) = (*count + 1, *bytes + frame.header().stride());
             // SAFETY: The frame is committed and not released: see the top of this file.
-            handle(Message::new(frame.header, unsafe { frame.content().assume_stable() }, &inbox.routes));
+            let (metadata, body) = unsafe { (frame.metadata().assume_stable(), frame.body().assume_stable()) };
+            handle(Message::of_parts(frame.header(), metadata, body, &inbox.routes));
             next = if *count < max { inbox.reader.message_ahead(*bytes) } else { None };
         }
         *count

@@ -37,7 +37,11 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub(super) fn new(header: Header, content: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
         let (metadata, body) = content.split_at(align(header.metadata_len()));
-        let (metadata, body) = (&metadata[..header.metadata_len()], &body[..header.body_len()]);
+        Message::of_parts(header, &metadata[..header.metadata_len()], &body[..header.body_len()], routes)
+    }
+
+    #[inline(always)]
+    pub(super) fn of_parts(header: Header, metadata: &'a [u8], body: &'a [u8], routes: &'a RouteNames) -> Message<'a> {
         Message { header, metadata, body, loan: None, routes, missed: 0 }
     }
 

@@ -7,6 +7,7 @@ pub mod fork;
 pub mod frame;
 pub mod loans;
 pub mod memory;
+pub mod message_frame;
 pub mod os;
 pub mod ring;
 pub mod signals;

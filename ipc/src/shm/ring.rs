@@ -14,6 +14,7 @@
 
 use super::frame::{ALIGN, HEADER_BYTES, Header, PooledRun, Run, kind};
 use super::memory::{Region, SignalsPage, Span};
+use super::message_frame::MessageFrame;
 use super::signals::Signals;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -178,6 +179,12 @@ impl Writer {
     pub fn append(&mut self, header: Header) {
         debug_assert!(header.stride() <= self.room());
         self.frames.store(self.offset + 8, header.detail, Relaxed);
+        self.append_written(header);
+    }
+
+    /// Adds a frame that lacks only its mark.
+    #[inline(always)]
+    fn append_written(&mut self, header: Header) {
         let follows_another = self.has_uncommitted();
         self.put_mark(header.mark);
         self.offset += header.stride();
@@ -202,10 +209,9 @@ impl Writer {
     pub fn append_run(&mut self, run: &Run<'_>) {
         debug_assert!(run.bytes() <= self.room());
         let (header, start) = (run.header, self.offset);
-        self.frames.write(start + HEADER_BYTES, run.metadata.into());
         if run.count == 1 {
-            self.frames.write(start + header.body_offset(), run.bodies);
-            return self.append(header);
+            self.frames.write_frame(start, header, run.metadata.into(), run.bodies);
+            return self.append_written(header);
         }
         if run.step == header.stride() {
             self.frames.write(start + header.body_offset(), run.bodies);
@@ -338,12 +344,6 @@ impl<'a> Frame<'a> {
         self.bytes.slice(HEADER_BYTES, self.header.metadata_len())
     }
 
-    /// The metadata with its padding.
-    #[inline(always)]
-    pub fn padded_metadata(&self) -> Span<'a> {
-        self.bytes.slice(HEADER_BYTES, self.header.body_offset() - HEADER_BYTES)
-    }
-
     /// All after the header.
     #[inline(always)]
     pub fn content(&self) -> Span<'a> {
@@ -412,19 +412,12 @@ impl Reader {
     /// The message that starts `distance` ahead, after frames that were peeked at. `None` if
     /// anything else is there.
     #[inline(always)]
-    pub fn message_ahead(&self, distance: usize) -> Option<Frame<'_>> {
+    pub fn message_ahead(&self, distance: usize) -> Option<MessageFrame<'_>> {
         let offset = self.offset + distance;
         // ORDERING(frame-visible): as in `header_at`.
         let mark = Some(self.frames.load_acquire(offset)).filter(|&mark| mark as u8 & 15 == kind::MESSAGE)?;
         let header = Header { mark, detail: self.frames.load(offset + 8) };
-        (header.is_consistent() && self.has_room_for(offset, header))
-            .then(|| Frame { header, bytes: self.frames.span(offset, header.stride()) })
-    }
-
-    /// Whether the next mark after such a frame is in the ring.
-    #[inline(always)]
-    fn has_room_for(&self, offset: usize, header: Header) -> bool {
-        header.stride() + HEADER_BYTES <= self.capacity() - offset
+        MessageFrame::new(header, self.frames.span(offset, self.capacity() - offset), HEADER_BYTES)
     }
 
     #[inline(always)]
@@ -440,7 +433,7 @@ impl Reader {
         }
         let header = Header { mark, detail: self.frames.load(offset + 8) };
         let consistent = header.is_consistent() || header.kind() == kind::POOLED && header.stride() > HEADER_BYTES;
-        if !consistent || !self.has_room_for(offset, header) {
+        if !consistent || offset + header.stride() + HEADER_BYTES > self.capacity() {
             return Err(Corrupt("a frame's lengths do not fit"));
         }
         Ok(Some(header))

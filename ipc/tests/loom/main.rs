@@ -5,6 +5,9 @@
 #[path = "../../src/shm/frame.rs"]
 mod frame;
 #[allow(dead_code)]
+#[path = "../../src/shm/message_frame.rs"]
+mod message_frame;
+#[allow(dead_code)]
 #[path = "../../src/shm/ring.rs"]
 mod ring;
 #[allow(dead_code)]

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::frame::{HEADER_BYTES, Header};
 use crate::signals::Signals;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, Ordering, fence};
@@ -59,6 +60,12 @@ impl Region {
         self.bytes_mut(offset, source.len).copy_from_slice(&source.to_vec());
     }
 
+    pub fn write_frame(&mut self, offset: usize, header: Header, metadata: Span<'_>, body: Span<'_>) {
+        self.write(offset + HEADER_BYTES, metadata);
+        self.write(offset + header.body_offset(), body);
+        self.store(offset + 8, header.detail, Ordering::Relaxed);
+    }
+
     pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
         for (atomic, cell) in &self.words[words_of(offset, len)] {
             cell.with_mut(|_| ());
@@ -104,6 +111,11 @@ impl<'a> Span<'a> {
     pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
         assert!(offset + len <= self.len);
         Span { offset: self.offset + offset, len, ..self }
+    }
+
+    #[allow(unsafe_code)]
+    pub unsafe fn slice_unchecked(self, offset: usize, len: usize) -> Span<'a> {
+        self.slice(offset, len)
     }
 
     pub fn chunks(self) -> impl Iterator<Item = u128> {

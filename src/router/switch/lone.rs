@@ -3,8 +3,8 @@
 use super::memo::{Index, Probe, Queues};
 use super::{Switch, allows};
 use crate::router::{ClientId, Inlet};
-use ringway_ipc::shm::frame::{Header, flag, kind};
-use ringway_ipc::shm::ring::Frame;
+use ringway_ipc::shm::frame::flag;
+use ringway_ipc::shm::message_frame::MessageFrame;
 use std::ops::Range;
 
 const LOOK_UPS_AT_ONCE: usize = 16;
@@ -13,7 +13,8 @@ impl Switch {
     /// Routes the next frame, if its queues are known. The caller then commits.
     #[inline(always)]
     pub fn route_one(&mut self, inlet: &mut Inlet) -> bool {
-        let Some(frame @ Frame { header, .. }) = inlet.reader.message_ahead(0) else { return false };
+        let Some(frame) = inlet.reader.message_ahead(0) else { return false };
+        let header = frame.header();
         let delivered = if header.route() == 0 {
             let probe =
                 self.memo.index(inlet.origin.vhost).and_then(|index| probe(&index, frame, self.max_inline_bytes));
@@ -31,8 +32,8 @@ impl Switch {
 
     /// For a message without properties, on a prepared route whose queues are known.
     #[inline(always)]
-    fn deliver_prepared<const URGENT: bool>(&mut self, frame: Frame<'_>, client: ClientId) -> bool {
-        let header = frame.header;
+    fn deliver_prepared<const URGENT: bool>(&mut self, frame: MessageFrame<'_>, client: ClientId) -> bool {
+        let header = frame.header();
         if header.metadata_len() == 0
             && allows(header, flag::MANDATORY, self.max_inline_bytes)
             && let Some(Some(route)) = self.routes.get(header.route() as usize)
@@ -46,29 +47,30 @@ impl Switch {
     }
 
     #[inline(always)]
-    fn deliver_remembered<const URGENT: bool>(&mut self, frame: Frame<'_>, probe: Probe) -> bool {
+    fn deliver_remembered<const URGENT: bool>(&mut self, frame: MessageFrame<'_>, probe: Probe) -> bool {
         match self.memo.find(probe, frame.metadata(), self.tables.changes()) {
             Some((metadata, Queues::One(queue))) => {
-                self.queues.deliver_one::<URGENT>(frame.header, None, metadata, frame.body(), &[queue])
+                self.queues.deliver_one::<URGENT>(frame.header(), None, metadata, frame.body(), &[queue])
             }
             Some((metadata, Queues::Many(queues))) => {
-                self.queues.deliver_out_of_line(frame.header, None, metadata, frame.body(), queues)
+                self.queues.deliver_out_of_line(frame.header(), None, metadata, frame.body(), queues)
             }
             None => false,
         }
     }
 
-    /// Routes frames from that with `header` on, for as long as `deliver_prepared` takes each
+    /// Routes frames for as long as `deliver_prepared` takes each
     /// and it starts no run. Whatever stops it is left for `route_batch`. Returns the bytes routed.
     #[inline(always)]
-    pub(super) fn route_prepared(&mut self, inlet: &mut Inlet, header: Header, max_bytes: usize) -> usize {
+    pub(super) fn route_prepared(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
         let (reader, client) = (&inlet.reader, inlet.origin.client);
         let (mut bytes, mut count, mut clear) = (0, 0, 0);
-        let mut next = (header.kind() == kind::MESSAGE).then(|| reader.frame(header));
-        while let Some(frame @ Frame { header, .. }) = next {
+        let mut next = reader.message_ahead(0);
+        while let Some(frame) = next {
+            let header = frame.header();
             let end = bytes + header.stride();
             next = if end < max_bytes { reader.message_ahead(end) } else { None };
-            if next.is_some_and(|next| next.header == header) || !self.deliver_prepared::<false>(frame, client) {
+            if next.is_some_and(|next| next.header() == header) || !self.deliver_prepared::<false>(frame, client) {
                 break;
             }
             if count > 0 {
@@ -118,7 +120,7 @@ impl Switch {
             };
             let Some(probe) = probe(&index, frame, self.max_inline_bytes) else { return started };
             inlet.reader.read_ahead(ahead.start);
-            (*look_up, ahead.start) = (Some((frame, probe)), ahead.start + frame.header.stride());
+            (*look_up, ahead.start) = (Some((frame, probe)), ahead.start + frame.header().stride());
         }
         LOOK_UPS_AT_ONCE
     }
@@ -134,7 +136,7 @@ impl Switch {
                     false => break,
                 }
             }
-            (left, bytes) = (later, bytes + frame.header.stride());
+            (left, bytes) = (later, bytes + frame.header().stride());
             if !self.queues.obstacles.is_empty() {
                 obstructed += 1;
             }
@@ -144,12 +146,12 @@ impl Switch {
     }
 }
 
-type LookUp<'a> = Option<(Frame<'a>, Probe)>;
+type LookUp<'a> = Option<(MessageFrame<'a>, Probe)>;
 
 #[inline(always)]
-fn probe(index: &Index<'_>, frame: Frame<'_>, max_inline_bytes: usize) -> Option<Probe> {
-    if frame.header.route() != 0 || !allows(frame.header, flag::MANDATORY, max_inline_bytes) {
+fn probe(index: &Index<'_>, frame: MessageFrame<'_>, max_inline_bytes: usize) -> Option<Probe> {
+    if frame.header().route() != 0 || !allows(frame.header(), flag::MANDATORY, max_inline_bytes) {
         return None;
     }
-    index.probe(frame.header.metadata_len(), frame.padded_metadata())
+    index.probe(frame.header().metadata_len(), frame.padded_metadata())
 }

@@ -119,7 +119,7 @@ impl Switch {
                     continue;
                 }
             } else if !inlet.sends_runs
-                && let lone @ 1.. = self.route_prepared(inlet, header, max_bytes - bytes)
+                && let lone @ 1.. = self.route_prepared(inlet, max_bytes - bytes)
             {
                 bytes += lone;
                 continue;

@@ -47,8 +47,8 @@ impl Switch {
         while messages.len() < *wanted
             && end < max_bytes
             && let Some(frame) = inlet.reader.message_ahead(end)
-            && frame.header.route() == 0
-            && frame.header.metadata_len() <= MAX_METADATA_BYTES
+            && frame.header().route() == 0
+            && frame.header().metadata_len() <= MAX_METADATA_BYTES
         {
             let at = self.metadata.len();
             frame.metadata().append_to(&mut self.metadata);
@@ -60,8 +60,8 @@ impl Switch {
             if end > 0 {
                 inlet.reader.read_ahead(end);
             }
-            messages.push((frame.header, at, ticket));
-            end += frame.header.stride();
+            messages.push((frame.header(), at, ticket));
+            end += frame.header().stride();
         }
         if messages.is_empty() {
             *rests = RESTS_AFTER_FAILURE;

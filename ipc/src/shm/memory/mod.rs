@@ -15,6 +15,7 @@ pub use paging::{Paging, lock_process_memory};
 pub use span::Span;
 
 use super::fork;
+use super::frame::{HEADER_BYTES, Header};
 use super::signals::Signals;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -201,6 +202,20 @@ impl Region {
         // SAFETY: The target is in bounds and writable. `source` cannot borrow from `self`, which
         // is held exclusively, so the two ranges do not overlap.
         unsafe { source.copy_to_raw(self.writable(offset, source.len)) };
+    }
+
+    /// Writes all of a frame but its mark, with one check of the bounds.
+    #[inline(always)]
+    pub(super) fn write_frame(&mut self, offset: usize, header: Header, metadata: Span<'_>, body: Span<'_>) {
+        assert!(metadata.len <= header.body_offset() - HEADER_BYTES);
+        let start = self.writable(offset & !7, header.body_offset() + body.len);
+        // SAFETY: The header and the metadata end at or before the body's offset, so all is in bounds and writable.
+        // The word is aligned, as the mapping starts on a page. As in `write`, no source overlaps this region.
+        unsafe {
+            metadata.copy_to_raw(start.add(HEADER_BYTES));
+            body.copy_to_raw(start.add(header.body_offset()));
+            AtomicU64::from_ptr(start.add(8).cast()).store(header.detail, Ordering::Relaxed);
+        }
     }
 
     /// Lends bytes to be written in place. For the one party that writes this region's frames.

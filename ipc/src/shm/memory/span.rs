@@ -33,6 +33,15 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Span<'a> {
         assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: Just checked.
+        unsafe { self.slice_unchecked(offset, len) }
+    }
+
+    /// # Safety
+    /// The `len` bytes at `offset` must be inside.
+    #[inline(always)]
+    pub(crate) unsafe fn slice_unchecked(self, offset: usize, len: usize) -> Span<'a> {
+        debug_assert!(offset + len <= self.len);
         Span { start: self.start.wrapping_add(offset), len, owner: PhantomData }
     }
 
