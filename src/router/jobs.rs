@@ -51,6 +51,10 @@ impl Router {
     /// Stops or resumes routing, of dead letters too.
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
+        // A paused router serves no publisher, and may be about to stop.
+        for inlet in self.inlets[..self.hot].iter_mut().filter(|inlet| inlet.owed) {
+            inlet.settle_up(&mut self.switch.queues);
+        }
     }
 
     /// A job for a paused router, done once its dead letters so far are safe and their originals settled.

@@ -39,7 +39,7 @@ use crate::queue::{Budget, Services};
 use crate::routing::Tables;
 use crate::settings::Settings;
 use link::LinkIn;
-use ringway_ipc::shm::ring::{CACHE_LINE_BYTES, Corrupt};
+use ringway_ipc::shm::ring::Corrupt;
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -213,6 +213,8 @@ impl Router {
     fn route_first(&mut self, index: usize) -> bool {
         let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
         if !switch.route_one(inlet) {
+            // It may have met a full queue before it found a link full. The next try notes that for this publisher.
+            switch.queues.obstacles.clear();
             return false;
         }
         switch.queues.commit();
@@ -234,8 +236,8 @@ impl Router {
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
         let (messages, bytes) = (inlet.routed - routed_before, routed.unwrap_or(0));
-        // This spends the router's time to save the publisher's, whose limit it always is in a run of small messages.
-        if !inlet.pace.is_behind() || inlet.sends_runs && bytes < 2 * CACHE_LINE_BYTES * messages as usize {
+        // This spends the router's time to save the publisher's.
+        if !inlet.pace.is_behind(inlet.reader.signals()) {
             inlet.reader.disown_lines(bytes);
         }
         inlet.pace.note_batch(messages, bytes, switch.queues.spread_bytes.wrapping_sub(spread_before));

@@ -31,6 +31,8 @@ pub struct Signals {
     pub receipts: Line<Receipts>,
     /// How many superseded messages a consumer has skipped. Stored by it alone, before it settles them.
     pub skipped: Line<AtomicU64>,
+    /// Changed by a publisher whenever it finds its ring full. It only steers, so it needs no ordering.
+    pub stalls: Line<AtomicU64>,
 }
 
 /// The reasons to leave the fast path after a commit.

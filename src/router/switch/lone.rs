@@ -48,19 +48,16 @@ impl Switch {
 
     #[inline(always)]
     fn deliver_remembered<const URGENT: bool>(&mut self, frame: MessageFrame<'_>, probe: Probe) -> bool {
-        match self.memo.find(probe, frame.metadata(), self.tables.changes()) {
-            Some((metadata, Queues::One(queue))) => {
-                self.queues.deliver_one::<URGENT>(frame.header(), None, metadata, frame.body(), &[queue])
-            }
-            Some((metadata, Queues::Many(queues))) => {
-                self.queues.deliver_out_of_line(frame.header(), None, metadata, frame.body(), queues)
-            }
-            None => false,
+        let Some(hit) = self.memo.find(probe, frame.padded_metadata(), self.tables.changes()) else { return false };
+        let (header, metadata) = (frame.header(), self.memo.metadata(hit, frame.header().metadata_len()));
+        match self.memo.queues(hit) {
+            Queues::One(queue) => self.queues.deliver_one::<URGENT>(header, None, metadata, frame.body(), &[queue]),
+            Queues::Many(queues) => self.queues.deliver_out_of_line(header, None, metadata, frame.body(), queues),
         }
     }
 
-    /// Routes frames for as long as `deliver_prepared` takes each
-    /// and it starts no run. Whatever stops it is left for `route_batch`. Returns the bytes routed.
+    /// Routes frames for as long as `deliver_prepared` takes each and it starts no run. Whatever stops it is left for
+    /// `route_batch`. Returns the bytes routed.
     #[inline(always)]
     pub(super) fn route_prepared(&mut self, inlet: &mut Inlet, max_bytes: usize) -> usize {
         let (reader, client) = (&inlet.reader, inlet.origin.client);
@@ -128,21 +125,14 @@ impl Switch {
     /// Returns how many it delivered, their bytes, and how many of them came before any obstacle.
     #[inline(never)]
     fn deliver_group(&mut self, group: &[LookUp<'_>]) -> (usize, usize, usize) {
-        let (mut left, mut bytes, mut obstructed) = (group, 0, 0);
-        while let [Some((frame, probe)), later @ ..] = left {
-            if !self.deliver_remembered::<false>(*frame, *probe) {
-                match self.memo.renew(*probe, self.tables.changes()) {
-                    true => continue,
-                    false => break,
-                }
-            }
-            (left, bytes) = (later, bytes + frame.header().stride());
-            if !self.queues.obstacles.is_empty() {
-                obstructed += 1;
-            }
+        let (mut delivered, mut bytes, mut clear) = (0, 0, 0);
+        while let Some(&Some((frame, probe))) = group.get(delivered)
+            && self.deliver_remembered::<false>(frame, probe)
+        {
+            (delivered, bytes) = (delivered + 1, bytes + frame.header().stride());
+            clear = if self.queues.obstacles.is_empty() { delivered } else { clear };
         }
-        let delivered = group.len() - left.len();
-        (delivered, bytes, delivered - obstructed)
+        (delivered, bytes, clear)
     }
 }
 

@@ -18,8 +18,8 @@ use ringway_ipc::shm::frame::{ALIGN, align};
 use ringway_ipc::shm::memory::Span;
 use ringway_ipc::shm::ring::CACHE_LINE_BYTES;
 use rkyv::util::AlignedVec;
+use std::array;
 use std::hash::{BuildHasher, Hasher};
-use std::{array, slice};
 
 const LEN_BITS: u32 = 10;
 const MAX_METADATA_BYTES: usize = (1 << LEN_BITS) - 1;
@@ -53,35 +53,20 @@ impl Head {
         let [tag, epoch, queue_count, queue] = array::from_fn(|at| u32::from_ne_bytes(bytes.as_chunks().0[at]));
         Head { tag, epoch, queue_count, queue }
     }
+}
 
-    fn to_bytes(self) -> [u8; ALIGN] {
-        let words = [self.tag, self.epoch, self.queue_count, self.queue].map(u32::to_ne_bytes);
-        array::from_fn(|at| words.as_flattened()[at])
-    }
-
-    #[inline(always)]
-    fn queues<'a>(self, listed: &'a [QueueId]) -> Queues<'a> {
-        match self.queue_count {
-            1 => Queues::One(QueueId(self.queue)),
-            count => Queues::Many(&listed[self.queue as usize..][..count as usize]),
-        }
-    }
+/// The entry of a message. It is void once the memo or the tables change.
+#[derive(Clone, Copy)]
+pub struct Hit {
+    line: u32,
+    queue_count: u32,
+    queue: u32,
 }
 
 #[derive(Clone, Copy)]
 pub enum Queues<'a> {
     One(QueueId),
     Many(&'a [QueueId]),
-}
-
-impl Queues<'_> {
-    #[inline(always)]
-    pub fn as_slice(&self) -> &[QueueId] {
-        match self {
-            Queues::One(queue) => slice::from_ref(queue),
-            Queues::Many(queues) => queues,
-        }
-    }
 }
 
 /// The entry that some metadata probably has.
@@ -198,32 +183,52 @@ impl Memo {
         is_on.then(|| Index { slots: &self.slots, entries: &self.entries, hasher, vhost_tag: vhost.0 << LEN_BITS })
     }
 
-    /// The probe's entry, if that is really the one for `metadata`.
+    /// The head of the probe's entry, if that is really the one for this metadata.
     #[inline(always)]
-    fn entry(&self, probe: Probe, metadata: Span<'_>) -> Option<(Head, &[u8])> {
+    fn head(&self, probe: Probe, padded: Span<'_>) -> Option<Head> {
         let (head, ours) = self.entries.get(probe.start()..)?.split_first_chunk()?;
-        let (head, ours) = (Head::read(head), ours.get(..metadata.size())?);
-        (head.tag == probe.tag && metadata.equals(ours)).then_some((head, ours))
+        let mut pairs = padded.chunks().zip(ours.get(..padded.size())?.as_chunks().0);
+        let head = Head::read(head);
+        (head.tag == probe.tag && pairs.all(|(theirs, &ours)| theirs == u128::from_le_bytes(ours))).then_some(head)
     }
 
-    /// The checked metadata and the queues of a message, if the like was seen or renewed in this epoch.
+    /// Completes a look-up, if the like was seen and no change since concerns it.
     #[inline(always)]
-    pub fn find(&self, probe: Probe, metadata: Span<'_>, changes: &ChangeLog) -> Option<(&[u8], Queues<'_>)> {
-        let (head, ours) = self.entry(probe, metadata).filter(|(head, _)| head.epoch == changes.epoch() as u32)?;
-        Some((ours, head.queues(&self.queues)))
+    pub fn find(&mut self, probe: Probe, padded: Span<'_>, changes: &ChangeLog) -> Option<Hit> {
+        let head = self.head(probe, padded)?;
+        let holds = head.epoch == changes.epoch() as u32 || self.renew(probe, head, changes);
+        holds.then_some(Hit { line: probe.line, queue_count: head.queue_count, queue: head.queue })
     }
 
-    /// Brings the probe's entry from an earlier epoch into this one, unless a change since concerns it.
-    #[inline(never)]
-    pub fn renew(&mut self, probe: Probe, changes: &ChangeLog) -> bool {
-        let (footprint, epoch) = (self.footprints[probe.line as usize], changes.epoch() as u32);
-        let Some(bytes) = self.entries[probe.start()..].first_chunk_mut() else { return false };
-        let head = Head::read(bytes);
-        let is_renewed = head.epoch != epoch && changes.spares(footprint, (epoch - head.epoch).into());
-        if is_renewed {
-            *bytes = Head { epoch, ..head }.to_bytes();
+    /// The checked copy of a hit's `len` bytes of metadata.
+    #[inline(always)]
+    pub fn metadata(&self, hit: Hit, len: usize) -> &[u8] {
+        let start = hit.line as usize * CACHE_LINE_BYTES + ALIGN;
+        &self.entries[start..start + len]
+    }
+
+    #[inline(always)]
+    pub fn queues(&self, Hit { queue_count, queue, .. }: Hit) -> Queues<'_> {
+        match queue_count {
+            1 => Queues::One(QueueId(queue)),
+            count => Queues::Many(&self.queues[queue as usize..][..count as usize]),
         }
-        is_renewed
+    }
+
+    /// Brings an entry from an earlier epoch into this one, unless a change since concerns it.
+    #[inline(never)]
+    fn renew(&mut self, probe: Probe, head: Head, changes: &ChangeLog) -> bool {
+        let epoch = changes.epoch() as u32;
+        let is_spared = changes.spares(self.footprints[probe.line as usize], (epoch - head.epoch).into());
+        if is_spared {
+            self.write_head(probe, Head { epoch, ..head });
+        }
+        is_spared
+    }
+
+    fn write_head(&mut self, probe: Probe, Head { tag, epoch, queue_count, queue }: Head) {
+        let words = [tag, epoch, queue_count, queue].map(u32::to_ne_bytes);
+        self.entries[probe.start()..][..ALIGN].copy_from_slice(words.as_flattened());
     }
 
     #[inline(always)]
@@ -233,16 +238,17 @@ impl Memo {
 
     /// Counts a message that the tables had to resolve, and says whether to [`Memo::remember`] it.
     #[inline(always)]
-    pub fn wants(&mut self, resolution: &Resolution<'_>) -> bool {
+    pub fn wants(&mut self, metadata: &[u8], resolution: &Resolution<'_>) -> bool {
         self.bypass = self.bypass.saturating_sub(1);
-        self.bypass == 0 && !resolution.has_bcc && resolution.flags == 0 && !resolution.queues.is_empty()
+        self.bypass == 0
+            && metadata.len() <= MAX_METADATA_BYTES
+            && !resolution.has_bcc
+            && resolution.flags == 0
+            && !resolution.queues.is_empty()
     }
 
-    /// Notes the queues of `metadata` as of `epoch`.
+    /// Notes the queues of `metadata`, which it wants, as of `epoch`.
     pub fn remember(&mut self, vhost: VhostId, metadata: &[u8], queues: &[QueueId], epoch: u64, footprint: Footprint) {
-        if metadata.len() > MAX_METADATA_BYTES {
-            return;
-        }
         self.make_room();
         // It is written as a new entry first, for the padding.
         let line = self.entries.len() / CACHE_LINE_BYTES;
@@ -254,7 +260,7 @@ impl Memo {
         else {
             return self.entries.resize(start, 0);
         };
-        let former = self.entry(probe, metadata.into()).map(|(head, _)| head);
+        let former = self.head(probe, padded);
         if former.is_some() {
             self.entries.resize(start, 0);
         } else {
@@ -262,7 +268,9 @@ impl Memo {
             self.footprints.resize(line + 1, footprint);
             self.used += 1;
         }
-        let queue = match (queues, former.filter(|head| head.queues(&self.queues).as_slice() == queues)) {
+        let listed_at =
+            |head: &Head| self.queues.get(head.queue as usize..).is_some_and(|list| list.starts_with(queues));
+        let queue = match (queues, former.filter(|head| head.queue_count > 1).filter(listed_at)) {
             ([only], _) => only.0,
             (_, Some(unchanged)) => unchanged.queue,
             (_, None) => {
@@ -271,7 +279,7 @@ impl Memo {
             }
         };
         let head = Head { tag: probe.tag, epoch: epoch as u32, queue_count: queues.len() as u32, queue };
-        self.entries[probe.start()..][..ALIGN].copy_from_slice(&head.to_bytes());
+        self.write_head(probe, head);
         self.footprints[probe.line as usize] = footprint;
     }
 
@@ -311,17 +319,19 @@ mod tests {
             may_read_headers: false,
         };
         let footprint = Footprint::of_message(Metadata { key, ..Metadata::default() }, &resolution);
-        memo.wants(&resolution).then(|| memo.remember(VHOST, key, queues, changes.epoch(), footprint)).is_some()
+        memo.wants(key, &resolution).then(|| memo.remember(VHOST, key, queues, changes.epoch(), footprint)).is_some()
     }
 
     fn find(memo: &mut Memo, vhost: VhostId, key: &[u8], changes: &ChangeLog) -> Option<Vec<u32>> {
         let mut padded = key.to_vec();
         padded.resize(align(key.len()), 0);
         let probe = memo.index(vhost)?.probe(key.len(), padded.as_slice().into())?;
-        memo.renew(probe, changes);
-        let (metadata, queues) = memo.find(probe, key.into(), changes)?;
-        assert_eq!(metadata, key);
-        Some(queues.as_slice().iter().map(|queue| queue.0).collect())
+        let hit = memo.find(probe, padded.as_slice().into(), changes)?;
+        assert_eq!(memo.metadata(hit, key.len()), key);
+        Some(match memo.queues(hit) {
+            Queues::One(queue) => vec![queue.0],
+            Queues::Many(queues) => queues.iter().map(|queue| queue.0).collect(),
+        })
     }
 
     #[test]

@@ -188,7 +188,7 @@ impl Switch {
                     _ => self.tables.resolve(origin.vhost, metadata()?),
                 };
                 if let Ok(resolution) = &resolution
-                    && self.memo.wants(resolution)
+                    && self.memo.wants(run.metadata, resolution)
                     && !self.queues.may_reply(resolution.queues)
                 {
                     let footprint = Footprint::of_message(metadata()?, resolution);

@@ -29,6 +29,7 @@ use rkyv::rancor::BoxedError;
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::util::AlignedVec;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Long enough for any consumer that is making progress, short enough to expose a deadlock.
@@ -355,6 +356,7 @@ impl Publisher {
                 self.writer.set_lap_bytes(self.max_lap_bytes.min(2 * self.writer.lap_bytes()));
                 continue;
             }
+            self.writer.signals().stalls.0.store(self.published, Relaxed);
             if !blocking {
                 return Err(Error::Full);
             }

@@ -282,18 +282,6 @@ mod tests {
     }
 
     #[test]
-    fn a_difference_anywhere_makes_bytes_unequal() {
-        let source = Vec::from_iter(1..=100u8);
-        for len in 0..source.len() {
-            let span = Span::from(&source[..len]);
-            assert!(span.equals(&source[..len]) && !span.equals(&source[..=len]));
-            for at in 0..len {
-                assert!(!span.equals(&[&source[..at], &[0], &source[at + 1..len]].concat()));
-            }
-        }
-    }
-
-    #[test]
     fn copies_of_every_small_size_are_exact() {
         let source = Vec::from_iter(1..=100u8);
         for len in 0..=source.len() {

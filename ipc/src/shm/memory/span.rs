@@ -72,26 +72,6 @@ impl<'a> Span<'a> {
         })
     }
 
-    /// Whether the bytes were those of `other` as they were read.
-    #[inline(always)]
-    pub fn equals(self, other: &[u8]) -> bool {
-        if self.len != other.len() {
-            return false;
-        }
-        // SAFETY: Each part lies within the length of both. Any bytes are valid, and they need no alignment.
-        let differences = |at: usize| unsafe {
-            let [ours, theirs] =
-                [self.start, other.as_ptr()].map(|start| start.add(at).cast::<[u64; 2]>().read_unaligned());
-            ours[0] ^ theirs[0] | ours[1] ^ theirs[1]
-        };
-        match self.len {
-            16..=32 => differences(0) | differences(self.len - 16) == 0,
-            33..=48 => differences(0) | differences(16) | differences(self.len - 16) == 0,
-            // SAFETY: The slice goes only to `memcmp`, so a racing writer can spoil no more than the answer.
-            _ => other == unsafe { self.assume_stable() },
-        }
-    }
-
     /// Appends a private copy to `target`.
     #[inline(always)]
     pub fn append_to(self, target: &mut Vec<u8>) {
