@@ -57,6 +57,8 @@ pub struct Writer {
     limit: usize,
     /// The cache lines before this offset were last written by this side.
     owned: usize,
+    /// Cleared by a caller who knows that the reader is not running, and so probably shares this core.
+    pub reader_is_elsewhere: bool,
     lap_bytes: usize,
     /// The mark that `commit` will store, or zero, and its offset.
     first_mark: u64,
@@ -74,6 +76,7 @@ impl Writer {
             offset: 0,
             limit: 0,
             owned: 0,
+            reader_is_elsewhere: true,
             lap_bytes: 0,
             first_mark: 0,
             first_offset: 0,
@@ -283,13 +286,16 @@ impl Writer {
     ///
     /// A core waits for as many lines at once as its store queue names. The stores of a few frames
     /// fill that queue, but these fetch dozens of lines together, which triples the rate between
-    /// distant cores. A prefetch does not do it: it is dropped if the line is here, though shared.
+    /// distant cores. A prefetch does it only if no other core has the line: it is dropped if the line is here,
+    /// though shared.
     #[inline(never)]
     fn take_lines_ahead(&mut self) {
         let start = self.owned.max(self.offset + HEADER_BYTES).next_multiple_of(CACHE_LINE_BYTES);
         self.owned = self.limit.min(start + OWNED_STEP_BYTES);
-        for offset in (start..self.owned).step_by(CACHE_LINE_BYTES) {
-            self.frames.store(offset, 0, Relaxed);
+        let lines = (start..self.owned).step_by(CACHE_LINE_BYTES);
+        match self.reader_is_elsewhere {
+            true => lines.for_each(|offset| self.frames.store(offset, 0, Relaxed)),
+            false => lines.for_each(|offset| self.frames.prefetch(offset)),
         }
     }
 

@@ -74,6 +74,8 @@ pub struct Outlet {
     ahead: VecDeque<Checkpoint>,
     /// The most messages that the consumer has been found to have released.
     released: u64,
+    /// Its position at the last refill.
+    last_released: u64,
     verdicts: Option<Verdicts>,
     lap: Lap,
     has_wrapped: bool,
@@ -97,6 +99,7 @@ impl Outlet {
             loans: VecDeque::new(),
             ahead: VecDeque::with_capacity(8 * CHECKPOINTS_PER_LAP),
             released: 0,
+            last_released: 0,
             verdicts,
             lap: Lap::default(),
             has_wrapped: false,
@@ -220,9 +223,8 @@ impl Outlet {
     #[inline(never)]
     fn refill(&mut self, stride: usize, context: &mut Context) -> bool {
         self.checkpoint();
-        if self.catch_up_or_report(context).is_none() {
-            return false;
-        }
+        let Some(released) = self.catch_up_or_report(context) else { return false };
+        self.writer.reader_is_elsewhere = std::mem::replace(&mut self.last_released, released) != released;
         let position = self.writer.position();
         let has_room = self.writer.make_room(stride, self.passed.position);
         if self.writer.position() != position {
