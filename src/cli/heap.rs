@@ -14,9 +14,13 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// To be called before there is a second thread.
 pub fn fix_thresholds() {
-    for parameter in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+    // Small blocks are merged as they are freed. Otherwise whoever comes next, perhaps a router, merges thousands at once.
+    let no_fast_bins = (libc::M_MXFAST, 0);
+    for (parameter, value) in
+        [(libc::M_MMAP_THRESHOLD, THRESHOLD_BYTES), (libc::M_TRIM_THRESHOLD, THRESHOLD_BYTES), no_fast_bins]
+    {
         // SAFETY: No other thread is allocating.
-        unsafe { libc::mallopt(parameter, THRESHOLD_BYTES) };
+        unsafe { libc::mallopt(parameter, value) };
     }
 }
 

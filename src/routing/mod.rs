@@ -7,6 +7,7 @@ mod byte_map;
 mod dead_letter;
 mod explain;
 mod footprint;
+mod growth;
 mod headers;
 mod interner;
 mod matchers;

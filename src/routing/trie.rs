@@ -3,6 +3,7 @@
 //! A binding is a path of labels. Its first label is its exchange's id, so one trie serves all
 //! exchanges of a type, and one that has no bindings takes no room.
 
+use super::growth::make_room;
 use super::split_map::SplitMap;
 use super::targets::TargetSet;
 use crate::topology::Target;
@@ -118,6 +119,7 @@ impl<Extra: Default> Trie<Extra> {
         let end = path.iter().fold(ROOT, |parent, &label| {
             self.child(parent, label).unwrap_or_else(|| {
                 let child = self.pruned.pop().unwrap_or_else(|| {
+                    make_room(&mut self.nodes);
                     self.nodes.push(Node::default());
                     NodeId::at(self.nodes.len() - 1)
                 });

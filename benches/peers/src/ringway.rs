@@ -32,7 +32,11 @@ pub fn bench(run: &Run) -> Outcome {
     };
     command.args(["--json".into(), format!("--size={}", run.len), format!("--seconds={}", run.duration.as_secs_f64())]);
     for (knob, value) in run.knobs.0.iter().filter(|(knob, value)| *knob != "hog" && *value != "off") {
-        command.arg(if value == "on" { format!("--{knob}") } else { format!("--{knob}={value}") });
+        command.arg(match knob.as_str() {
+            _ if value == "on" => format!("--{knob}"),
+            "cores" => format!("--cores={}", Vec::from_iter(value.chars().map(String::from)).join(",")),
+            _ => format!("--{knob}={value}"),
+        });
     }
     // Its daemon's temporary directory goes where the peers keep their data.
     let disk = run.knobs.0.contains_key("persistent").then(Disk::new).transpose()?;

@@ -4,6 +4,7 @@
 //! comparing it with those few, which lie side by side, is several times quicker than a walk in a large trie.
 
 use super::patterns::{HASH, STAR};
+use crate::routing::growth::make_room;
 use crate::routing::targets::Union;
 use crate::routing::trie::Label;
 use crate::topology::{Edge, ExchangeId, Target};
@@ -150,6 +151,7 @@ impl Shelves {
         }
         if let Some(class) = shelf.size_class() {
             shelf.start = self.vacant[class].pop().unwrap_or_else(|| {
+                make_room(&mut self.patterns);
                 let start = self.patterns.len();
                 self.patterns.resize(start + (1 << class), filler);
                 start as u32
