@@ -11,13 +11,15 @@ use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::rc::Rc;
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
 /// Until it has opened, a connection counts against no limit, so it may not take long over that.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OPEN_BYTES: usize = 4096;
+/// Most requests take one read.
+const READ_BUFFER_BYTES: usize = 512;
 /// A request's buffer grows by this much at a time, as its bytes really come.
 const READ_STEP_BYTES: usize = 1 << 20;
 
@@ -33,7 +35,8 @@ impl Drop for Connected<'_> {
     }
 }
 
-pub async fn serve(mut stream: UnixStream, broker: Rc<RefCell<Broker>>) {
+pub async fn serve(stream: UnixStream, broker: Rc<RefCell<Broker>>) {
+    let mut stream = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
     let evicted = Rc::new(Notify::new());
     let outcome = tokio::select! {
         outcome = converse(&mut stream, &broker, &evicted) => outcome,
@@ -45,12 +48,17 @@ pub async fn serve(mut stream: UnixStream, broker: Rc<RefCell<Broker>>) {
     }
 }
 
-async fn converse(stream: &mut UnixStream, broker: &RefCell<Broker>, evicted: &Rc<Notify>) -> Result<(), Error> {
+async fn converse(
+    stream: &mut BufReader<UnixStream>,
+    broker: &RefCell<Broker>,
+    evicted: &Rc<Notify>,
+) -> Result<(), Error> {
     let opening = tokio::time::timeout(OPEN_TIMEOUT, greet(stream)).await;
     let Request::Open { vhost, name, membarrier } = opening.map_err(io::Error::from)?? else {
         return Err(Error::Protocol("its first request does not open the connection".into()));
     };
-    let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0).map(|pid| pid as u32);
+    let pid =
+        stream.get_ref().peer_cred().ok().and_then(|peer| peer.pid()).filter(|&pid| pid > 0).map(|pid| pid as u32);
     let opened = broker.borrow_mut().connect(&vhost, name, pid, membarrier, evicted.clone());
     let (id, answer) = match opened {
         Ok(opened) => opened,
@@ -75,7 +83,7 @@ async fn converse(stream: &mut UnixStream, broker: &RefCell<Broker>, evicted: &R
     }
 }
 
-async fn greet(stream: &mut UnixStream) -> Result<Request, Error> {
+async fn greet(stream: &mut BufReader<UnixStream>) -> Result<Request, Error> {
     let mut theirs = Hello([0; 16]);
     stream.read_exact(&mut theirs.0).await?;
     // The client compares the two greetings, and tells its user what to do.
@@ -86,7 +94,7 @@ async fn greet(stream: &mut UnixStream) -> Result<Request, Error> {
     receive(stream, MAX_OPEN_BYTES).await
 }
 
-async fn receive(stream: &mut UnixStream, max_bytes: usize) -> Result<Request, Error> {
+async fn receive(stream: &mut BufReader<UnixStream>, max_bytes: usize) -> Result<Request, Error> {
     let len = stream.read_u32_le().await? as usize;
     Limit::check("its request's size in bytes", len, max_bytes, "--max-request-bytes")?;
     let mut bytes = AlignedVec::<16>::with_capacity(len);
@@ -98,14 +106,14 @@ async fn receive(stream: &mut UnixStream, max_bytes: usize) -> Result<Request, E
     control::decode(&bytes)
 }
 
-async fn send(stream: &mut UnixStream, Answer { reply, mut descriptors }: Answer) -> Result<(), Error> {
+async fn send(stream: &mut BufReader<UnixStream>, Answer { reply, mut descriptors }: Answer) -> Result<(), Error> {
     let bytes = control::encode(&reply)?;
     drop(reply);
     let len = (bytes.len() as u32).to_le_bytes();
     let mut parts = &mut [IoSlice::new(&len), IoSlice::new(&bytes)][..];
     while !parts.is_empty() {
-        let write = || control::send_with_descriptors(&*stream, parts, &descriptors);
-        let sent = stream.async_io(Interest::WRITABLE, write).await?;
+        let write = || control::send_with_descriptors(stream.get_ref(), parts, &descriptors);
+        let sent = stream.get_ref().async_io(Interest::WRITABLE, write).await?;
         IoSlice::advance_slices(&mut parts, sent);
         descriptors.clear();
     }

@@ -51,6 +51,9 @@ use tokio::sync::mpsc::UnboundedSender;
 const BATCH_BYTES: usize = 32 << 10;
 /// A publisher that has been silent for this many turns is no longer polled on every one.
 const TURNS_UNTIL_COLD: u32 = 4096;
+/// One job is often followed by another, which need not wait for a whole batch.
+const SHORT_BATCHES_AFTER_A_JOB: u32 = 32;
+const SHORT_BATCH_BYTES: usize = 4 << 10;
 const COLD_VISITS_PER_TURN: usize = 2;
 
 /// Names a connection. Never reused.
@@ -77,6 +80,7 @@ pub struct Router {
     dead_letters: dead_letters::DeadLetters,
     mailbox: Arc<Mailbox>,
     job: Option<mailbox::Job>,
+    short_batches: u32,
     faults: UnboundedSender<Fault>,
     fence: Fence,
     /// Set when a consumer lags, which may be because it shares this thread's core.
@@ -124,6 +128,7 @@ impl Router {
                 dead_letters: Default::default(),
                 mailbox: mailbox.clone(),
                 job: None,
+                short_batches: 0,
                 faults: faults.clone(),
                 fence,
                 congested: false,
@@ -232,6 +237,10 @@ impl Router {
         let (inlet, switch) = (&mut *self.inlets[index], &mut self.switch);
         let (routed_before, spread_before) = (inlet.routed, switch.queues.spread_bytes);
         switch.queues.context.congested = false;
+        if self.short_batches > 0 {
+            self.short_batches -= 1;
+            inlet.pace.batch_bytes = inlet.pace.batch_bytes.min(SHORT_BATCH_BYTES);
+        }
         inlet.swap_obstacles(&mut switch.queues);
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
@@ -264,6 +273,7 @@ impl Router {
         }
         let done = job(self);
         self.job = (!done).then_some(job);
+        self.short_batches = if done { SHORT_BATCHES_AFTER_A_JOB } else { 0 };
         done
     }
 }
