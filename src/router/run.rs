@@ -27,7 +27,7 @@ impl Stint {
     #[inline(always)]
     fn is_over(&mut self) -> bool {
         self.turns = self.turns.wrapping_add(1);
-        self.turns.is_multiple_of(3) && {
+        self.turns.is_multiple_of(4) && {
             let now = Instant::now();
             now - *self.began.get_or_insert(now) > LONGEST_STINT
         }

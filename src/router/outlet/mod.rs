@@ -212,11 +212,17 @@ impl Outlet {
 
     /// Appends a frame that is no message. Fails if there is no room.
     fn tell(&mut self, frame: &Run<'_>, context: &mut Context) -> bool {
-        let has_room = frame.bytes() <= self.writer.room() || self.refill(frame.bytes(), context);
+        let has_room = self.has_room(frame.bytes(), context);
         if has_room {
             self.writer.append_run(frame);
         }
         has_room
+    }
+
+    /// Whether there is room for `bytes`, after a look at the consumer if need be.
+    #[inline(always)]
+    pub fn has_room(&mut self, bytes: usize, context: &mut Context) -> bool {
+        bytes <= self.writer.room() || self.refill(bytes, context)
     }
 
     /// Tries to get room for a frame of `stride` bytes.

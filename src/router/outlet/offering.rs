@@ -32,7 +32,7 @@ impl Outlet {
     /// Points the consumer at a run in the pool, if there is room for all of it.
     #[inline(never)]
     pub(super) fn offer_pooled(&mut self, pooled: &Pooled, run: Run<'_>, context: &mut Context) -> bool {
-        if run.bytes() > self.writer.room() && !self.refill(run.bytes(), context) {
+        if !self.has_room(run.bytes(), context) {
             return false;
         }
         self.writer.append_pooled(pooled.place);
@@ -50,7 +50,7 @@ impl Outlet {
         let nothing = Span::from([].as_slice());
         let message = Run::one(run.header.recast(kind::MESSAGE, 0).with_flags(flag::LOANED), run.metadata, nothing);
         let bytes = 2 * HEADER_BYTES + Place::BYTES + message.bytes();
-        if bytes > self.writer.room() && !self.refill(bytes, context) {
+        if !self.has_room(bytes, context) {
             return false;
         }
         let may_copy = self.loans.len() < LOANS_BEFORE_A_LARGE_COPY;
@@ -73,7 +73,7 @@ impl Outlet {
             return self.offer_loan(run.part(0, 1), None, context).into();
         }
         let (stride, mut accepted) = (run.header.stride(), 0);
-        while accepted < run.count && (stride <= self.writer.room() || self.refill(stride, context)) {
+        while accepted < run.count && self.has_room(stride, context) {
             let count = (self.writer.room() / stride).min(run.count - accepted);
             self.writer.append_run(&run.part(accepted, count));
             self.count_taken(count);

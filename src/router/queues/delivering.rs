@@ -94,7 +94,7 @@ impl Queues {
 
     /// [`Queues::admit`] and [`Queues::deliver`] for one message that is neither persistent nor expiring.
     /// Its usual way calls nothing, so that the caller's loop keeps its state in registers. If `URGENT`, that way
-    /// also commits at once.
+    /// also commits at once, and finds room for the next such message while none waits.
     #[inline(always)]
     pub fn deliver_one<const URGENT: bool>(
         &mut self,
@@ -114,6 +114,7 @@ impl Queues {
                     let taken = knows_route && outlet.take_at_once(&run);
                     if URGENT && taken {
                         outlet.commit();
+                        outlet.has_room(run.bytes(), &mut self.context);
                     }
                     taken
                 },
