@@ -62,6 +62,7 @@ impl Player {
             self.receive()?;
             let flag = if self.check.done() { LAST } else { 0 };
             send(&mut self.publisher, &self.route, self.size, (self.check.next - 1) | flag)?;
+            self.publisher.turn();
         }
         Ok(())
     }

@@ -32,7 +32,11 @@ pub fn send<'a>(
         return publisher.publish_many(to, size, 1, |body| payload::fill(body, word));
     }
     let mut claim = publisher.claim(to, size)?;
-    payload::fill(claim.body(), word);
+    if size < WIDE_BYTES {
+        payload::fill(claim.body(), word)
+    } else {
+        fill_wide(claim.body(), word)
+    }
     claim.commit();
     Ok(())
 }
@@ -63,14 +67,16 @@ pub struct Loaned(pub Route);
 impl Source for Loaned {
     fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
         let mut loan = publisher.loan(size)?;
-        fill_loan(&mut loan, (publisher.published() + 1) | flag);
+        fill_wide(&mut loan, (publisher.published() + 1) | flag);
         Ok(publisher.publish_loan(&self.0, loan)?)
     }
 }
 
-/// Writing is nearly all of this benchmark. The peers are built for the machine that they run on, and
-/// this gives [`payload::fill`] the same instructions as theirs.
-fn fill_loan(body: &mut [u8], word: u64) {
+/// From here on, writing the body is much of a publisher's work.
+const WIDE_BYTES: usize = 256;
+
+/// The peers are built for the machine that they run on, and this gives [`payload::fill`] the same instructions.
+fn fill_wide(body: &mut [u8], word: u64) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]

@@ -147,7 +147,10 @@ impl Broker {
         self.fleet.on(router, |router| router.add_publisher(inlet));
         self.publishers[router] += 1;
         self.client(client).publishers.insert(id, router);
-        let reply = Reply::Publisher { id, router: router as u32, lap_bytes: INGRESS_LAP_BYTES as u64 };
+        let is_prefaulted = self.ring_sizes.paging != Paging::OnDemand;
+        let large_lap_bytes = if is_prefaulted { INGRESS_LAP_BYTES } else { MAX_LAP_BYTES } as u64;
+        let reply =
+            Reply::Publisher { id, router: router as u32, lap_bytes: INGRESS_LAP_BYTES as u64, large_lap_bytes };
         Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })
     }
 

@@ -39,7 +39,7 @@ use crate::queue::{Budget, Services};
 use crate::routing::Tables;
 use crate::settings::Settings;
 use link::LinkIn;
-use ringway_ipc::shm::ring::Corrupt;
+use ringway_ipc::shm::ring::{Corrupt, LARGE_FRAME_BYTES};
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -245,8 +245,8 @@ impl Router {
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
         let (messages, bytes) = (inlet.routed - routed_before, routed.unwrap_or(0));
-        // This spends the router's time to save the publisher's.
-        if !inlet.pace.is_behind(inlet.reader.signals()) {
+        // This spends the router's time to save the publisher's. Large frames have a longer lap instead.
+        if !inlet.pace.is_behind(inlet.reader.signals()) && bytes < LARGE_FRAME_BYTES * messages as usize {
             inlet.reader.disown_lines(bytes);
         }
         inlet.pace.note_batch(messages, bytes, switch.queues.spread_bytes.wrapping_sub(spread_before));

@@ -75,7 +75,7 @@ impl World {
     fn open_publisher(&mut self) {
         let (client, mut doorbells) = self.connect();
         let (reply, descriptors) = self.try_call(client, Request::OpenPublisher).unwrap();
-        let Reply::Publisher { id, router, lap_bytes } = reply else { panic!("{reply:?}") };
+        let Reply::Publisher { id, router, lap_bytes, .. } = reply else { panic!("{reply:?}") };
         let lap_bytes = pick(&mut self.random, &[64 << 10, lap_bytes as usize]);
         let budget = self.broker().fleet.budget.clone();
         let ring = Publisher::open(descriptors, doorbells.remove(router as usize), lap_bytes, budget);

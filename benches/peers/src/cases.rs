@@ -44,7 +44,7 @@ const PEERS: &[Peer] = &[
         ("throughput-32-persistent", "persistent=on in-flight=1000"),
         ("throughput-32-workers", "workers=4"),
         ("throughput-256", "cores=011,001"),
-        ("throughput-4096", ""),
+        ("throughput-4096", "cores=011,001"),
         ("throughput-65536", ""),
         ("throughput-1048576", "loan=on"),
         ("fanout-32", "fanout=8"),

@@ -62,12 +62,18 @@ impl Waiter {
         Waiter { backoff: Backoff::new(session.wait), hosted: session.hosted.clone() }
     }
 
+    /// Returns whether there is a hosted router, and it had work.
+    #[inline(always)]
+    pub fn turn(&self) -> bool {
+        self.hosted.as_ref().is_some_and(|router| router.turn())
+    }
+
     /// Returns true when `condition` holds, and false at the deadline.
     #[inline(always)]
     pub fn wait(&mut self, condition: &impl Condition, deadline: &mut Deadline) -> bool {
         self.backoff.reset();
         while !condition.holds() {
-            if self.hosted.as_ref().is_some_and(|router| router.turn()) && condition.holds() {
+            if self.turn() && condition.holds() {
                 break;
             }
             let now = match self.backoff.snooze() {

@@ -139,6 +139,8 @@ pub enum Reply {
         id: u64,
         router: u32,
         lap_bytes: u64,
+        /// Likewise for large frames.
+        large_lap_bytes: u64,
     },
     /// Carries the pool's slots, then its signals unless it is for a single body.
     Pool(u64),

@@ -32,8 +32,9 @@ const MIN_OWNED_BYTES: usize = 256;
 const OWNED_STEP_BYTES: usize = 2048;
 
 /// About as far as a reader gets in the time that a line takes between distant cores.
-const READ_AHEAD_BYTES: usize = 1536;
-const LARGE_FRAME_BYTES: usize = 1024;
+pub const READ_AHEAD_BYTES: usize = 1536;
+/// From this size on, the processor's own prefetcher keeps up with a stream of frames.
+pub const LARGE_FRAME_BYTES: usize = 2048;
 
 /// Whether position `a` comes before position `b`. Positions wrap.
 #[inline]

@@ -18,13 +18,10 @@ use foldhash::HashMap;
 use memo::Memo;
 use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
 use ringway_ipc::shm::loans::Place;
-use ringway_ipc::shm::ring::{Corrupt, Reader};
+use ringway_ipc::shm::ring::{Corrupt, LARGE_FRAME_BYTES, Reader};
 use route::Route;
 use std::sync::Arc;
 use together::Together;
-
-/// These copy at full speed without being fetched first.
-const LARGE_BODY_BYTES: usize = 1024;
 
 /// What is already known of a frame.
 #[derive(Clone, Copy)]
@@ -171,7 +168,7 @@ impl Switch {
             len = header.stride();
             run =
                 Run::unpack(header, run.metadata, run.body(0)).ok_or(Corrupt("a packed frame's lengths do not fit"))?;
-            if run.count > 1 && run.step < LARGE_BODY_BYTES {
+            if run.count > 1 && run.step < LARGE_FRAME_BYTES {
                 reader.fetch(len);
             }
         }

@@ -19,7 +19,8 @@ use crate::control::{Reply, Request};
 use crate::error::{Error, Limit, Result};
 use crate::properties;
 use crate::shm::frame::{Header, MAX_INLINE_BYTES, MAX_PACKED_BYTES, Metadata, align, kind};
-use crate::shm::ring::Writer;
+use crate::shm::memory::Paging;
+use crate::shm::ring::{LARGE_FRAME_BYTES, Writer};
 use crate::shm::signals::{Fence, notice};
 use foldhash::HashSet;
 use lending::Lender;
@@ -74,7 +75,8 @@ pub struct Publisher {
     lender: Option<Lender>,
     waiter: Waiter,
     timeout: Duration,
-    max_lap_bytes: usize,
+    /// For small frames, and for large ones.
+    max_lap_bytes: [usize; 2],
     router: u32,
     id: u64,
 }
@@ -85,18 +87,19 @@ struct Rings {
     returns: Inbox,
     id: u64,
     router: u32,
-    max_lap_bytes: usize,
+    max_lap_bytes: [usize; 2],
 }
 
 impl Rings {
     fn open(session: &Arc<Session>) -> Result<Rings> {
         let (reply, descriptors) = session.call_for_descriptors(&Request::OpenPublisher)?;
-        let Reply::Publisher { id, router, lap_bytes } = reply else { return Err(unexpected(&reply)) };
+        let Reply::Publisher { id, router, lap_bytes, large_lap_bytes } = reply else { return Err(unexpected(&reply)) };
         let mut descriptors = descriptors.into_iter();
         let (writer, returns) = inbox::open_writer(session, &mut descriptors, FIRST_LAP_BYTES, lap_bytes as usize)
             .and_then(|writer| Ok((writer, Inbox::open(session.clone(), router, &mut descriptors, 0)?)))
             .inspect_err(|_| session.abandon(&reply))?;
-        Ok(Rings { writer, returns, id, router, max_lap_bytes: lap_bytes as usize })
+        let large_lap_bytes = if session.paging == Paging::OnDemand { large_lap_bytes } else { lap_bytes };
+        Ok(Rings { writer, returns, id, router, max_lap_bytes: [lap_bytes as usize, large_lap_bytes as usize] })
     }
 }
 
@@ -227,6 +230,13 @@ impl Publisher {
         self.reserve(kind::MESSAGE, to.into(), len, false)
     }
 
+    /// On a connection that turns an embedded daemon's router, gives that a turn, so that what was just published
+    /// need not wait for the next. On any other, it does nothing.
+    #[inline(always)]
+    pub fn turn(&self) {
+        self.waiter.turn();
+    }
+
     /// Holds back the messages that are published through the batch, and hands them over together.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_> {
@@ -352,8 +362,9 @@ impl Publisher {
             if has_room {
                 return Ok(());
             }
-            if !progress.held_back && self.writer.lap_bytes() < self.max_lap_bytes {
-                self.writer.set_lap_bytes(self.max_lap_bytes.min(2 * self.writer.lap_bytes()));
+            let max_lap_bytes = self.max_lap_bytes[usize::from(bytes >= LARGE_FRAME_BYTES)];
+            if !progress.held_back && self.writer.lap_bytes() < max_lap_bytes {
+                self.writer.set_lap_bytes(max_lap_bytes.min(2 * self.writer.lap_bytes()));
                 continue;
             }
             self.writer.signals().stalls.0.store(self.published, Relaxed);

@@ -282,6 +282,19 @@ mod tests {
     }
 
     #[test]
+    fn long_copies_are_exact_wherever_they_lie_in_their_pages() {
+        let [(mut source, _), (mut target, _)] =
+            [(); 2].map(|()| Region::create("test", 16384, Access::ReadOnly).unwrap());
+        let bytes = Vec::from_iter((0..9000u32).map(|index| (index % 251) as u8));
+        source.write(0, bytes.as_slice().into());
+        for (offset, len) in [(0, 2048), (16, 8999), (255, 4097), (256, 9000), (4000, 5000)] {
+            target.write(0, [0xff; 16384].as_slice().into());
+            target.write(offset, source.span(0, len));
+            assert_eq!(target.span(offset, len + 1).to_aligned()[..], [&bytes[..len], &[0xff]].concat());
+        }
+    }
+
+    #[test]
     fn copies_of_every_small_size_are_exact() {
         let source = Vec::from_iter(1..=100u8);
         for len in 0..=source.len() {

@@ -1,10 +1,17 @@
 //! Bytes that are not ours alone.
 
 use super::prefetch;
+use crate::shm::ring::{CACHE_LINE_BYTES, READ_AHEAD_BYTES};
 use rkyv::util::AlignedVec;
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
 use std::{ptr, slice};
+
+/// A long `memcpy` runs at as little as a third of its speed if the target is only just further into its page than the
+/// source. Two rings that carry the same frames can stay like that for good.
+const LONG_COPY_BYTES: usize = 2048;
+const ALIASING_BYTES: usize = 256;
+const PAGE_BYTES: usize = 4096;
 
 /// A range of bytes that another process may be writing. It can be copied, never borrowed, so a
 /// racing writer can spoil the copy but cannot change bytes that were already checked.
@@ -123,8 +130,26 @@ impl<'a> Span<'a> {
                 16..=32 => ends(16),
                 33..=64 => ends(32),
                 0 => {}
+                LONG_COPY_BYTES.. if target.addr().wrapping_sub(self.start.addr()) % PAGE_BYTES < ALIASING_BYTES => {
+                    self.copy_line_by_line(target);
+                }
                 _ => ptr::copy_nonoverlapping(self.start, target, self.len),
             }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Span::copy_to_raw`].
+    #[inline(never)]
+    unsafe fn copy_line_by_line(self, target: *mut u8) {
+        let whole_lines = self.len - self.len % CACHE_LINE_BYTES;
+        // SAFETY: Each copy lies within `self.len` bytes of both starts.
+        unsafe {
+            for at in (0..whole_lines).step_by(CACHE_LINE_BYTES) {
+                self.prefetch_at(at + READ_AHEAD_BYTES);
+                ptr::copy_nonoverlapping(self.start.add(at), target.add(at), CACHE_LINE_BYTES);
+            }
+            ptr::copy_nonoverlapping(self.start.add(whole_lines), target.add(whole_lines), self.len - whole_lines);
         }
     }
 }
