@@ -32,11 +32,7 @@ pub fn send<'a>(
         return publisher.publish_many(to, size, 1, |body| payload::fill(body, word));
     }
     let mut claim = publisher.claim(to, size)?;
-    if size < WIDE_BYTES {
-        payload::fill(claim.body(), word)
-    } else {
-        fill_wide(claim.body(), word)
-    }
+    payload::fill(claim.body(), word);
     claim.commit();
     Ok(())
 }
@@ -62,6 +58,20 @@ impl Source for OneRoute {
     }
 }
 
+/// [`OneRoute`] for bodies from [`WIDE_BYTES`] to what a ring takes, committed singly.
+pub struct Wide(pub OneRoute);
+
+impl Source for Wide {
+    #[inline(always)]
+    fn send_flag(&mut self, publisher: &mut Publisher, size: usize, flag: u64) -> ringway_ipc::Result<()> {
+        self.0.sent += 1;
+        let mut claim = publisher.claim(&self.0.route, size)?;
+        fill_wide(claim.body(), self.0.sent | flag);
+        claim.commit();
+        Ok(())
+    }
+}
+
 pub struct Loaned(pub Route);
 
 impl Source for Loaned {
@@ -73,7 +83,7 @@ impl Source for Loaned {
 }
 
 /// From here on, writing the body is much of a publisher's work.
-const WIDE_BYTES: usize = 256;
+pub const WIDE_BYTES: usize = 256;
 
 /// The peers are built for the machine that they run on, and this gives [`payload::fill`] the same instructions.
 fn fill_wide(body: &mut [u8], word: u64) {

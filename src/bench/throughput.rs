@@ -2,10 +2,13 @@
 
 use super::machine::now_ns;
 use super::payload::{self, Check, LAST, START};
-use super::sources::{Interleaved, Loaned, MixedSizes, OneRoute, Persistent, RandomKeys, Source, add_id};
+use super::sources::{
+    Interleaved, Loaned, MixedSizes, OneRoute, Persistent, RandomKeys, Source, WIDE_BYTES, Wide, add_id,
+};
 use super::timeline::Timeline;
 use super::traffic::{EXCHANGE, Sample, Traffic};
 use anyhow::{Context, Result, ensure};
+use ringway_ipc::shm::frame::MAX_INLINE_BYTES;
 use ringway_ipc::{Connection, Consumer, Publisher};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
@@ -48,9 +51,12 @@ impl Load {
         }
         let route = connection.prepare(EXCHANGE, "")?;
         ready()?;
+        let is_wide =
+            (WIDE_BYTES..=MAX_INLINE_BYTES).contains(&self.size) && self.batch == 1 && self.mixed_sizes.is_empty();
         match self.in_flight {
             Some(most) => self.publish_sizes(Persistent { route, in_flight: most as u64, confirmed: 0 }, publisher),
             None if self.loan => self.publish_sizes(Loaned(route), publisher),
+            None if is_wide => self.publish_from(Wide(OneRoute { route, sent: 0 }), publisher),
             None => self.publish_sizes(OneRoute { route, sent: 0 }, publisher),
         }
     }

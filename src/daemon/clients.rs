@@ -4,7 +4,9 @@ use super::broker::{Broker, SLICE};
 use super::consumers::{Consuming, max_lap_bytes};
 use crate::queue::RouteName;
 use crate::queue::loans::Pool;
-use crate::router::{ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, MAX_LAP_BYTES, Origin, Outlet, Router};
+use crate::router::{
+    ClientId, Fault, HandleId, INGRESS_LAP_BYTES, Inlet, LARGE_INGRESS_LAP_BYTES, MAX_LAP_BYTES, Origin, Outlet, Router,
+};
 use foldhash::HashSet;
 use ringway_ipc::control::{Mode, Reply};
 use ringway_ipc::shm::signals::Fence;
@@ -148,7 +150,7 @@ impl Broker {
         self.publishers[router] += 1;
         self.client(client).publishers.insert(id, router);
         let is_prefaulted = self.ring_sizes.paging != Paging::OnDemand;
-        let large_lap_bytes = if is_prefaulted { INGRESS_LAP_BYTES } else { MAX_LAP_BYTES } as u64;
+        let large_lap_bytes = if is_prefaulted { INGRESS_LAP_BYTES } else { LARGE_INGRESS_LAP_BYTES } as u64;
         let reply =
             Reply::Publisher { id, router: router as u32, lap_bytes: INGRESS_LAP_BYTES as u64, large_lap_bytes };
         Ok(Answer { reply, descriptors: ingress.into_iter().chain(returned).collect() })

@@ -4,6 +4,7 @@
 //! so, and by not being given ring space or confirms, so its control calls and its death never wait for a consumer.
 
 use super::confirms::Confirms;
+use super::disowning::Disowning;
 use super::outlet::{Context, Outlet};
 use super::pace::Pace;
 use super::queues::{Obstacle, Queues, note_if_full};
@@ -48,6 +49,7 @@ pub struct Inlet {
     /// Whether its latest run had several messages. Looking for a lone one would then only delay the read-ahead.
     pub sends_runs: bool,
     pub pace: Pace,
+    pub disowning: Disowning,
     pub confirms: Confirms,
     /// What the publisher has been told.
     pub released: u64,
@@ -76,6 +78,7 @@ impl Inlet {
             idle_turns: 0,
             sends_runs: false,
             pace: Pace::default(),
+            disowning: Disowning::default(),
             confirms: Confirms::default(),
             confirmed: 0,
             held_back: false,

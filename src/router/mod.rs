@@ -7,6 +7,7 @@
 mod agenda;
 mod confirms;
 mod dead_letters;
+mod disowning;
 mod divert;
 mod doorbell;
 mod inlet;
@@ -33,13 +34,13 @@ pub use laps::{MAX_LAP_BYTES, MIN_LAP_BYTES};
 pub use mailbox::Mailbox;
 pub use outlet::Outlet;
 pub use queues::Slot;
-pub use rings::{INGRESS_LAP_BYTES, RingSizes};
+pub use rings::{INGRESS_LAP_BYTES, LARGE_INGRESS_LAP_BYTES, RingSizes};
 
 use crate::queue::{Budget, Services};
 use crate::routing::Tables;
 use crate::settings::Settings;
 use link::LinkIn;
-use ringway_ipc::shm::ring::{Corrupt, LARGE_FRAME_BYTES};
+use ringway_ipc::shm::ring::Corrupt;
 use ringway_ipc::shm::signals::{Fence, notice};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -245,8 +246,7 @@ impl Router {
         let routed = switch.route_batch(inlet);
         switch.queues.commit();
         let (messages, bytes) = (inlet.routed - routed_before, routed.unwrap_or(0));
-        // This spends the router's time to save the publisher's. Large frames have a longer lap instead.
-        if !inlet.pace.is_behind(inlet.reader.signals()) && bytes < LARGE_FRAME_BYTES * messages as usize {
+        if inlet.disowning.pays(messages, bytes, inlet.reader.signals()) {
             inlet.reader.disown_lines(bytes);
         }
         inlet.pace.note_batch(messages, bytes, switch.queues.spread_bytes.wrapping_sub(spread_before));

@@ -6,8 +6,6 @@
 //! the stream stays dense: a lone message is never delayed, and a short burst hardly.
 
 use super::BATCH_BYTES;
-use ringway_ipc::shm::signals::Signals;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const FIRST_REST_NANOS: u32 = 500;
@@ -19,32 +17,18 @@ const DENSE_NANOS_PER_MESSAGE: u32 = 200;
 /// after this much, while it is still in the cache and before their rings are full.
 pub const SPREAD_BYTES: usize = 3 << 20;
 const MIN_BATCH_BYTES: usize = 512;
-/// Seeing whether the publisher has stalled is a cache miss.
-const BATCHES_PER_LOOK: u32 = 8;
 
 pub struct Pace {
     pub batch_bytes: usize,
     /// Since the ring was last found empty.
-    full_batches: u32,
     messages: u64,
-    /// The publisher's word for its stalls as it was last seen, and whether it had changed.
-    stalls: u64,
-    is_behind: bool,
     rest_nanos: u32,
     until: Option<Instant>,
 }
 
 impl Default for Pace {
     fn default() -> Pace {
-        Pace {
-            batch_bytes: BATCH_BYTES,
-            full_batches: 0,
-            messages: 0,
-            stalls: 0,
-            is_behind: false,
-            rest_nanos: 0,
-            until: None,
-        }
+        Pace { batch_bytes: BATCH_BYTES, messages: 0, rest_nanos: 0, until: None }
     }
 }
 
@@ -76,8 +60,6 @@ impl Pace {
         self.messages += messages;
         if bytes < self.batch_bytes {
             self.caught_up();
-        } else {
-            self.full_batches = self.full_batches.wrapping_add(1);
         }
         self.batch_bytes = match spread_bytes {
             0 => BATCH_BYTES,
@@ -85,20 +67,9 @@ impl Pace {
         };
     }
 
-    /// Whether it is the publisher that waits for the router.
-    #[inline(always)]
-    pub fn is_behind(&mut self, signals: &Signals) -> bool {
-        if self.full_batches % BATCHES_PER_LOOK == BATCHES_PER_LOOK - 1 {
-            let stalls = signals.stalls.0.load(Relaxed);
-            self.is_behind = std::mem::replace(&mut self.stalls, stalls) != stalls;
-        }
-        self.is_behind
-    }
-
     #[inline(always)]
     fn caught_up(&mut self) {
         let messages = std::mem::take(&mut self.messages);
-        (self.full_batches, self.is_behind) = (0, false);
         if messages < 2.max(self.rest_nanos / DENSE_NANOS_PER_MESSAGE).into() {
             self.rest_nanos = 0;
             return;

@@ -287,7 +287,7 @@ mod tests {
             [(); 2].map(|()| Region::create("test", 16384, Access::ReadOnly).unwrap());
         let bytes = Vec::from_iter((0..9000u32).map(|index| (index % 251) as u8));
         source.write(0, bytes.as_slice().into());
-        for (offset, len) in [(0, 2048), (16, 8999), (255, 4097), (256, 9000), (4000, 5000)] {
+        for (offset, len) in [(0, 2048), (16, 8999), (63, 4097), (64, 9000), (4000, 5000)] {
             target.write(0, [0xff; 16384].as_slice().into());
             target.write(offset, source.span(0, len));
             assert_eq!(target.span(offset, len + 1).to_aligned()[..], [&bytes[..len], &[0xff]].concat());

@@ -10,7 +10,7 @@ use std::{ptr, slice};
 /// A long `memcpy` runs at as little as a third of its speed if the target is only just further into its page than the
 /// source. Two rings that carry the same frames can stay like that for good.
 const LONG_COPY_BYTES: usize = 2048;
-const ALIASING_BYTES: usize = 256;
+const ALIASING_BYTES: usize = 64;
 const PAGE_BYTES: usize = 4096;
 
 /// A range of bytes that another process may be writing. It can be copied, never borrowed, so a
