@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 /// Seeing whether the publisher has stalled is a cache miss.
 const BYTES_PER_LOOK: usize = 256 << 10;
-/// Two laps. A change takes one to show.
+/// A few laps. A change takes one to show.
 const BYTES_PER_SPELL: usize = 8 << 20;
 const SPELLS_PER_TRIAL: u32 = 32;
 

@@ -10,8 +10,8 @@ use std::os::fd::OwnedFd;
 
 /// The lap to which a publisher may grow its ring, and so about what it overshoots a full queue by.
 pub const INGRESS_LAP_BYTES: usize = 1 << 20;
-/// For large frames. It is not the lap of a delivery ring, as copies are slow between rings that stay in step.
-pub const LARGE_INGRESS_LAP_BYTES: usize = 4_000_000;
+/// For large frames. It is no power of two, as copies are slow between rings that stay in step.
+pub const LARGE_INGRESS_LAP_BYTES: usize = 2_000_000;
 const LINK_LAP_BYTES: usize = 512 << 10;
 /// Covers headers, padding, and what dead-lettering adds.
 const SLACK_BYTES: usize = 16 << 10;
