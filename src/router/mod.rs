@@ -150,6 +150,7 @@ impl Router {
     /// With `all`, it serves every ring, so that no work means there is none anywhere.
     #[inline(always)]
     fn turn_visiting(&mut self, all: bool) -> bool {
+        debug_assert!(self.switch.queues.obstacles.is_empty(), "they would hold back whoever is served next");
         let mut worked = false;
         if !self.paused {
             self.warm_up(if all { usize::MAX } else { COLD_VISITS_PER_TURN });

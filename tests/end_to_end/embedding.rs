@@ -52,6 +52,22 @@ with_one_and_three_routers!(
     it_stops_while_other_threads_turn,
 );
 
+#[test]
+fn a_publishers_turn_routes_what_it_has_published() {
+    let place = Place::new();
+    let (daemon, connection) = host(&place, 1);
+    let (mut publisher, mut consumer) = (connection.publisher().unwrap(), connection.consume("q").unwrap());
+    // A thread that is descheduled loses the router, which then routes by itself. So it may take some tries.
+    eventually("a message waits for the turn, and no longer", || {
+        while consumer.try_recv().unwrap().is_some() {}
+        take_the_router(&daemon, &connection);
+        publisher.publish(("", "q"), "now").unwrap();
+        let waited = consumer.try_recv().unwrap().is_none();
+        (0..100).for_each(|_| publisher.turn());
+        waited && consumer.try_recv().unwrap().is_some()
+    });
+}
+
 fn it_serves_other_processes_with_no_turns(routers: usize) {
     let place = Place::new();
     let daemon = Embedded::start(settings(&place, routers)).unwrap();

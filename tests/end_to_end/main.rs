@@ -46,4 +46,5 @@ mod queue_rules;
 mod reconnecting;
 mod request_reply;
 mod retained;
+mod routing_caches;
 mod serving;

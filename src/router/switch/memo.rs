@@ -236,10 +236,21 @@ impl Memo {
         self.hits += hits;
     }
 
+    #[inline(always)]
+    pub fn is_off(&self) -> bool {
+        self.bypass > 0
+    }
+
+    /// Counts messages that went another way.
+    #[inline(always)]
+    pub fn sit_out(&mut self, messages: usize) {
+        self.bypass = self.bypass.saturating_sub(messages);
+    }
+
     /// Counts a message that the tables had to resolve, and says whether to [`Memo::remember`] it.
     #[inline(always)]
     pub fn wants(&mut self, metadata: &[u8], resolution: &Resolution<'_>) -> bool {
-        self.bypass = self.bypass.saturating_sub(1);
+        self.sit_out(1);
         self.bypass == 0
             && metadata.len() <= MAX_METADATA_BYTES
             && !resolution.has_bcc

@@ -1,5 +1,6 @@
 //! The data path: frames from a ring, through the tables, to queues.
 
+mod by_names;
 mod lone;
 mod memo;
 mod route;
@@ -14,6 +15,7 @@ use crate::queue::loans::{Buffer, Lease, Pool};
 use crate::queue::{Parcel, RouteName};
 use crate::routing::{Footprint, Resolution, Tables, Ticket};
 use crate::topology::{Change, ExchangeId};
+use by_names::ByNames;
 use foldhash::HashMap;
 use memo::Memo;
 use ringway_ipc::shm::frame::{Header, MAX_INLINE_BYTES, MAX_METADATA_BYTES, Metadata, Run, flag, kind};
@@ -38,6 +40,7 @@ pub struct Switch {
     /// For each exchange, the messages that reached no queue.
     unroutable: Vec<u64>,
     memo: Memo,
+    by_names: ByNames,
     together: Together,
     /// The private copy of the metadata in hand.
     metadata: Vec<u8>,
@@ -50,13 +53,14 @@ pub struct Switch {
 
 impl Switch {
     pub fn new(tables: Tables, queues: Queues, max_message_bytes: usize) -> Switch {
-        let (routes, unroutable, memo, together, metadata, loan_pools) = Default::default();
+        let (routes, unroutable, memo, by_names, together, metadata, loan_pools) = Default::default();
         let max_inline_bytes = max_message_bytes.min(MAX_INLINE_BYTES);
         Switch {
             tables,
             routes,
             unroutable,
             memo,
+            by_names,
             together,
             metadata,
             max_message_bytes,
@@ -76,6 +80,7 @@ impl Switch {
         }
         self.tables.apply(change);
         self.memo.note_change(self.tables.changes());
+        self.by_names.memo.note_change(self.tables.changes());
     }
 
     pub fn unroutable(&self, exchange: ExchangeId) -> u64 {
@@ -107,7 +112,10 @@ impl Switch {
                 return Ok(bytes + self.route_loan(inlet, header)?.unwrap_or(0));
             }
             if header.route() == 0 {
-                let mut named = self.route_remembered(inlet, max_bytes - bytes);
+                let mut named = match self.memo.is_off() {
+                    false => self.route_remembered(inlet, max_bytes - bytes),
+                    true => self.route_by_names(inlet, max_bytes - bytes),
+                };
                 if named == 0 {
                     named = self.route_together(inlet, max_bytes - bytes)?;
                 }
@@ -185,11 +193,14 @@ impl Switch {
                     _ => self.tables.resolve(origin.vhost, metadata()?),
                 };
                 if let Ok(resolution) = &resolution
-                    && self.memo.wants(run.metadata, resolution)
                     && !self.queues.may_reply(resolution.queues)
                 {
-                    let footprint = Footprint::of_message(metadata()?, resolution);
-                    self.memo.remember(origin.vhost, run.metadata, resolution.queues, epoch, footprint);
+                    if self.memo.wants(run.metadata, resolution) {
+                        let footprint = Footprint::of_message(metadata()?, resolution);
+                        self.memo.remember(origin.vhost, run.metadata, resolution.queues, epoch, footprint);
+                    } else if self.memo.is_off() && !metadata()?.properties.is_empty() {
+                        self.by_names.remember(origin.vhost, run.metadata, resolution, epoch);
+                    }
                 }
                 (None, resolution)
             }
