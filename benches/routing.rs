@@ -14,6 +14,7 @@ const EXCHANGE: ExchangeId = ExchangeId(0);
 const EXCHANGE_NAME: &str = "events";
 /// Numbers of bindings, and of distinct messages.
 const SIZES: [(u32, u32); 2] = [(1_000, 1_024), (100_000, 1_000_000)];
+const MESSAGES_PER_BATCH: usize = 64;
 const MESSAGES_PER_CHANGE: usize = 100;
 
 /// An exchange type's `n`th binding, and a message that matches it. `id` makes that message distinct where it can.
@@ -97,6 +98,22 @@ impl Fixture {
         bencher.iter(|| self.route_next());
     }
 
+    /// As a router takes a stream of topic keys. The time is that of one message.
+    fn in_batches(&mut self, bencher: &mut Bencher<'_>) {
+        let mut tickets = Vec::new();
+        bencher.iter(|| {
+            if tickets.is_empty() {
+                self.tables.start_batch();
+                for _ in 0..MESSAGES_PER_BATCH {
+                    self.turn = (self.turn + 1) % self.messages.len();
+                    tickets.push(self.tables.add_to_batch(VHOST, Metadata::parse(&self.messages[self.turn]).unwrap()));
+                }
+                self.tables.finish_batch();
+            }
+            black_box(self.tables.redeem(tickets.pop().flatten().unwrap()).queues);
+        });
+    }
+
     /// The time for a message includes its share of removing and restoring bindings that are in use.
     fn under_churn(&mut self, bencher: &mut Bencher<'_>) {
         bencher.iter(|| {
@@ -120,6 +137,10 @@ fn benches() {
         let (mut fixture, build) = (None, || Fixture::new(workload, size));
         let name = format!("{}/{} bindings/{} messages", workload.kind, size.0, size.1);
         criterion.bench_function(&name, |bencher| fixture.get_or_insert_with(build).steady(bencher));
+        if workload.kind == ExchangeType::Topic {
+            let name = format!("{name}/batches");
+            criterion.bench_function(&name, |bencher| fixture.get_or_insert_with(build).in_batches(bencher));
+        }
         criterion.bench_function(&(name + "/churn"), |bencher| fixture.get_or_insert_with(build).under_churn(bencher));
     }
 }

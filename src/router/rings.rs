@@ -8,7 +8,7 @@ use ringway_ipc::shm::ring::{Reader, Writer};
 use std::io;
 use std::os::fd::OwnedFd;
 
-/// The lap to which a publisher may grow its ring, and so about what it overshoots a full queue by.
+/// The lap to which a publisher may grow its ring. Its lap is about what it overshoots a full queue by.
 pub const INGRESS_LAP_BYTES: usize = 1 << 20;
 /// For large frames. It is no power of two, as copies are slow between rings that stay in step.
 pub const LARGE_INGRESS_LAP_BYTES: usize = 2_000_000;

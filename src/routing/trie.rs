@@ -115,7 +115,7 @@ impl<Extra: Default> Trie<Extra> {
     }
 
     pub fn add(&mut self, path: &[Label], target: Target) -> Edit {
-        let mut grown = Vec::new();
+        let mut grown = Vec::with_capacity(path.len());
         let end = path.iter().fold(ROOT, |parent, &label| {
             self.child(parent, label).unwrap_or_else(|| {
                 let child = self.pruned.pop().unwrap_or_else(|| {
@@ -146,11 +146,12 @@ impl<Extra: Default> Trie<Extra> {
             child
         });
         self[end].targets.remove(target);
-        let mut pruned = Vec::new();
+        let mut pruned = Vec::with_capacity(path.len());
         while let Some(branch) =
             way.pop_if(|last| self[last.child].children == 0 && self[last.child].targets.is_empty())
         {
             self[branch.child] = Node::default();
+            make_room(&mut self.pruned);
             self.pruned.push(branch.child);
             if self[branch.parent].first.1.take_if(|first| *first == branch.child).is_none() {
                 self.branches.remove(&Way::new(branch.parent.0.get(), branch.label));

@@ -51,6 +51,11 @@ fn messages_that_never_repeat_follow_their_keys_headers_and_bindings(routers: us
             assert_eq!(id.as_bytes(), message.body());
             id.parse::<usize>().unwrap()
         });
-        assert!(numbers == expected, "queue {queue} has {} messages, and should have {}", numbers.len(), expected.len());
+        assert!(
+            numbers == expected,
+            "queue {queue} has {} messages, and should have {}",
+            numbers.len(),
+            expected.len()
+        );
     }
 }

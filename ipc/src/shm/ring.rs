@@ -211,7 +211,7 @@ impl Writer {
     /// Adds copies of the frames of `run`, for which there is room.
     #[inline(always)]
     pub fn append_run(&mut self, run: &Run<'_>) {
-        debug_assert!(run.bytes() <= self.room());
+        debug_assert!(run.bytes() <= self.room() && (run.count == 1 || run.header.metadata_len() == 0));
         let (header, start) = (run.header, self.offset);
         if run.count == 1 {
             self.frames.write_frame(start, header, run.metadata.into(), run.bodies);

@@ -57,7 +57,9 @@ impl Switch {
             names.clone_into(padded);
             padded.resize(align(names.len()), 0);
             let probe = index.probe(names.len(), padded[..].into());
-            let Some(hit) = probe.and_then(|probe| memo.find(probe, padded[..].into(), self.tables.changes())) else { break };
+            let Some(hit) = probe.and_then(|probe| memo.find(probe, padded[..].into(), self.tables.changes())) else {
+                break;
+            };
             let queues = match &memo.queues(hit) {
                 Queues::One(queue) => &[*queue],
                 Queues::Many(queues) => *queues,

@@ -129,7 +129,8 @@ impl Patterns {
 
 /// `#.#` becomes `#`, which means the same. So no `#` node has a `#` child.
 fn path(edge: &Edge, mut label: impl FnMut(Key<'_>) -> Label) -> Vec<Label> {
-    let mut path = vec![edge.source.0];
+    let mut path = Vec::with_capacity(edge.key.len() + 2);
+    path.push(edge.source.0);
     for word in words(edge.key.as_bytes()) {
         if word == b"*" {
             path.push(STAR);

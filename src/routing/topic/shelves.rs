@@ -159,6 +159,7 @@ impl Shelves {
             self.patterns.copy_within(Shelf { len: len.min(former.len), ..former }.range(), shelf.start as usize);
         }
         if let Some(class) = former.size_class() {
+            make_room(&mut self.vacant[class]);
             self.vacant[class].push(former.start);
         }
     }
