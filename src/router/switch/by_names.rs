@@ -3,11 +3,11 @@
 //! They switch the memo off. While it is, a second one knows them by their names alone.
 
 use super::memo::{Memo, Queues};
-use super::{Switch, allows};
+use super::{Switch, suits_a_memo};
 use crate::router::Inlet;
 use crate::routing::{Footprint, Resolution, Tables};
 use crate::topology::VhostId;
-use ringway_ipc::shm::frame::{MAX_METADATA_BYTES, Metadata, align, flag};
+use ringway_ipc::shm::frame::{MAX_METADATA_BYTES, Metadata, align};
 
 #[derive(Default)]
 pub struct ByNames {
@@ -47,9 +47,8 @@ impl Switch {
             && let Some(index) = memo.index(inlet.origin.vhost)
             && let Some(frame) = inlet.reader.message_ahead(0)
             && let header = frame.header()
-            && header.route() == 0
             && header.metadata_len() <= MAX_METADATA_BYTES
-            && allows(header, flag::MANDATORY, self.max_inline_bytes)
+            && suits_a_memo(header, self.max_inline_bytes)
         {
             self.metadata.clear();
             frame.metadata().append_to(&mut self.metadata);
@@ -57,10 +56,11 @@ impl Switch {
             names.clone_into(padded);
             padded.resize(align(names.len()), 0);
             let probe = index.probe(names.len(), padded[..].into());
-            let Some(hit) = probe.and_then(|probe| memo.find(probe, padded[..].into(), self.tables.changes())) else {
+            let Some((_, queues)) = probe.and_then(|probe| memo.find(probe, padded[..].into(), self.tables.changes()))
+            else {
                 break;
             };
-            let queues = match &memo.queues(hit) {
+            let queues = match &queues {
                 Queues::One(queue) => &[*queue],
                 Queues::Many(queues) => *queues,
             };

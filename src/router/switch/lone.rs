@@ -1,7 +1,7 @@
 //! Tight loops for messages that start no run, and whose queues are already known.
 
 use super::memo::{Index, Probe, Queues};
-use super::{Switch, allows};
+use super::{Switch, allows, suits_a_memo};
 use crate::router::{ClientId, Inlet};
 use ringway_ipc::shm::frame::flag;
 use ringway_ipc::shm::message_frame::MessageFrame;
@@ -48,9 +48,9 @@ impl Switch {
 
     #[inline(always)]
     fn deliver_remembered<const URGENT: bool>(&mut self, frame: MessageFrame<'_>, probe: Probe) -> bool {
-        let Some(hit) = self.memo.find(probe, frame.padded_metadata(), self.tables.changes()) else { return false };
-        let (header, metadata) = (frame.header(), self.memo.metadata(hit, frame.header().metadata_len()));
-        match self.memo.queues(hit) {
+        let found = self.memo.find(probe, frame.padded_metadata(), self.tables.changes());
+        let (header, Some((metadata, queues))) = (frame.header(), found) else { return false };
+        match queues {
             Queues::One(queue) => self.queues.deliver_one::<URGENT>(header, None, metadata, frame.body(), &[queue]),
             Queues::Many(queues) => self.queues.deliver_out_of_line(header, None, metadata, frame.body(), queues),
         }
@@ -140,7 +140,7 @@ type LookUp<'a> = Option<(MessageFrame<'a>, Probe)>;
 
 #[inline(always)]
 fn probe(index: &Index<'_>, frame: MessageFrame<'_>, max_inline_bytes: usize) -> Option<Probe> {
-    if frame.header().route() != 0 || !allows(frame.header(), flag::MANDATORY, max_inline_bytes) {
+    if !suits_a_memo(frame.header(), max_inline_bytes) {
         return None;
     }
     index.probe(frame.header().metadata_len(), frame.padded_metadata())

@@ -6,7 +6,7 @@
 //! the entry's own, checked copy.
 //!
 //! An entry is good until a change to the tables may concern it. Traffic that does not repeat is detected, and
-//! goes straight to the tables.
+//! passes it by for a while.
 //!
 //! Entries lie end to end, behind an open-addressed index that is small enough to stay in the cache. So a
 //! look-up soon knows which line holds the answer, and that line can be fetched while other messages are looked up.
@@ -53,14 +53,6 @@ impl Head {
         let [tag, epoch, queue_count, queue] = array::from_fn(|at| u32::from_ne_bytes(bytes.as_chunks().0[at]));
         Head { tag, epoch, queue_count, queue }
     }
-}
-
-/// The entry of a message. It is void once the memo or the tables change.
-#[derive(Clone, Copy)]
-pub struct Hit {
-    line: u32,
-    queue_count: u32,
-    queue: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -192,27 +184,19 @@ impl Memo {
         (head.tag == probe.tag && pairs.all(|(theirs, &ours)| theirs == u128::from_le_bytes(ours))).then_some(head)
     }
 
-    /// Completes a look-up, if the like was seen and no change since concerns it.
+    /// The checked metadata and the queues of a message, if the like was seen and no change since concerns it.
     #[inline(always)]
-    pub fn find(&mut self, probe: Probe, padded: Span<'_>, changes: &ChangeLog) -> Option<Hit> {
+    pub fn find(&mut self, probe: Probe, padded: Span<'_>, changes: &ChangeLog) -> Option<(&[u8], Queues<'_>)> {
         let head = self.head(probe, padded)?;
-        let holds = head.epoch == changes.epoch() as u32 || self.renew(probe, head, changes);
-        holds.then_some(Hit { line: probe.line, queue_count: head.queue_count, queue: head.queue })
-    }
-
-    /// The checked copy of a hit's `len` bytes of metadata.
-    #[inline(always)]
-    pub fn metadata(&self, hit: Hit, len: usize) -> &[u8] {
-        let start = hit.line as usize * CACHE_LINE_BYTES + ALIGN;
-        &self.entries[start..start + len]
-    }
-
-    #[inline(always)]
-    pub fn queues(&self, Hit { queue_count, queue, .. }: Hit) -> Queues<'_> {
-        match queue_count {
-            1 => Queues::One(QueueId(queue)),
-            count => Queues::Many(&self.queues[queue as usize..][..count as usize]),
+        if head.epoch != changes.epoch() as u32 && !self.renew(probe, head, changes) {
+            return None;
         }
+        let queues = match head.queue_count {
+            1 => Queues::One(QueueId(head.queue)),
+            count => Queues::Many(&self.queues[head.queue as usize..][..count as usize]),
+        };
+        let start = probe.start() + ALIGN;
+        Some((&self.entries[start..start + (probe.tag as usize & MAX_METADATA_BYTES)], queues))
     }
 
     /// Brings an entry from an earlier epoch into this one, unless a change since concerns it.
@@ -337,9 +321,9 @@ mod tests {
         let mut padded = key.to_vec();
         padded.resize(align(key.len()), 0);
         let probe = memo.index(vhost)?.probe(key.len(), padded.as_slice().into())?;
-        let hit = memo.find(probe, padded.as_slice().into(), changes)?;
-        assert_eq!(memo.metadata(hit, key.len()), key);
-        Some(match memo.queues(hit) {
+        let (metadata, queues) = memo.find(probe, padded.as_slice().into(), changes)?;
+        assert_eq!(metadata, key);
+        Some(match queues {
             Queues::One(queue) => vec![queue.0],
             Queues::Many(queues) => queues.iter().map(|queue| queue.0).collect(),
         })

@@ -269,6 +269,12 @@ fn allows(header: Header, flags: u8, max_message_bytes: usize) -> bool {
     header.flags() & !flags == 0 && header.body_len() <= max_message_bytes
 }
 
+/// Whether a message names its exchange and key, and needs nothing but delivering.
+#[inline(always)]
+fn suits_a_memo(header: Header, max_inline_bytes: usize) -> bool {
+    header.route() == 0 && allows(header, flag::MANDATORY, max_inline_bytes)
+}
+
 /// The run that starts with `header`, with its metadata copied to where the publisher cannot change it.
 #[inline(always)]
 fn private_run<'a>(reader: &'a Reader, header: Header, metadata: &'a mut Vec<u8>, max_bytes: usize) -> Run<'a> {
